@@ -1,0 +1,66 @@
+use std::fmt;
+use std::time::SystemTime;
+
+use crate::Origin;
+
+/// Starts the name of each header that Steadfast adds. A dead letter keeps no others that start so.
+pub const HEADER_PREFIX: &str = "steadfast-";
+
+const FORMAT: &str = "1";
+
+/// Why a message became a dead letter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// It ran out of attempts, and the last returned an error.
+    Exhausted,
+    /// It ran out of attempts, and the last timed out.
+    Timeout,
+    /// It ran out of attempts, and the last panicked.
+    Panic,
+    /// The handler rejected it.
+    Rejected,
+    /// Its payload could not be decoded.
+    Malformed,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Exhausted => "exhausted",
+            Self::Timeout => "timeout",
+            Self::Panic => "panic",
+            Self::Rejected => "rejected",
+            Self::Malformed => "malformed",
+        })
+    }
+}
+
+/// What a dead letter records about its end.
+#[derive(Clone, Debug)]
+pub struct Cause {
+    /// Why it ended.
+    pub reason: Reason,
+    /// The attempts that it spent.
+    pub attempts: u32,
+    /// The last error: one line of at most 1 KiB.
+    pub error: String,
+}
+
+impl Cause {
+    /// The headers that dead letters carry on every broker.
+    pub fn headers(&self, consumer: &str, origin: Origin<'_>) -> Vec<(&'static str, String)> {
+        let mut headers = vec![
+            ("steadfast-format", FORMAT.to_owned()),
+            ("steadfast-consumer", consumer.to_owned()),
+            ("steadfast-reason", self.reason.to_string()),
+            ("steadfast-error", self.error.clone()),
+            ("steadfast-attempts", self.attempts.to_string()),
+            ("steadfast-failed-at", humantime::format_rfc3339_millis(SystemTime::now()).to_string()),
+            ("steadfast-origin", origin.source.to_owned()),
+        ];
+        headers.extend(origin.partition.map(|partition| ("steadfast-origin-partition", partition.to_string())));
+        headers.extend(origin.offset.map(|offset| ("steadfast-origin-offset", offset.to_string())));
+        headers
+    }
+}

@@ -1,0 +1,133 @@
+//! The contract between the engine and a broker. Only authors of adapters need it.
+//!
+//! An adapter holds no policy. It turns what the broker sends into [`Event`]s and carries out [`Command`]s, both in
+//! batches over a [`Link`].
+
+mod dead_letter;
+mod link;
+
+use std::future::Future;
+use std::time::Duration;
+
+pub use dead_letter::{Cause, HEADER_PREFIX, Reason};
+pub(crate) use link::EngineEnd;
+pub use link::{Flow, Intake, Limits, Link};
+
+pub use crate::engine::{Attempts, Id};
+pub use crate::observe::Health;
+use crate::{Error, Header, Order, Origin};
+
+/// The longest that a message is made to wait. A stored due time further off than this is damaged, and is ignored.
+pub const MAX_DELAY: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// How long an adapter has to finish after [`Command::Close`].
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A broker that a [`Consumer`](crate::Consumer) can read.
+pub trait Source: Send + 'static {
+    /// The adapter's own form of a message.
+    type Record: Record;
+
+    /// Checks the settings without touching the network, and says how this source behaves.
+    fn profile(&self, consumer: &str) -> Result<Profile, Error>;
+
+    /// Connects, and serves the link until [`Command::Close`]. It rides out an unreachable broker; an error ends
+    /// the consumer. The future is dropped if closing takes too long.
+    fn run(self, link: Link<Self::Record>) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// A message as its producer sent it.
+pub trait Record: Send + Sync + 'static {
+    /// The payload, or `None` if it is null.
+    fn payload(&self) -> Option<&[u8]>;
+    /// The key.
+    fn key(&self) -> Option<&[u8]>;
+    /// The headers. This is called only on demand.
+    fn headers(&self) -> Vec<Header<'_>>;
+    /// Where it was first read.
+    fn origin(&self) -> Origin<'_>;
+    /// The bytes of its key, payload and headers.
+    fn size(&self) -> usize;
+}
+
+/// How a source behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// Where a failed message waits.
+    pub waiting: WaitsIn,
+    /// Whether each ack should wake the adapter. Otherwise it collects them when it next wakes.
+    pub wake_on_ack: bool,
+    /// Fixes the jitter, so that a run on virtual time can be replayed.
+    pub seed: Option<u64>,
+}
+
+/// Where a failed message waits for its retry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitsIn {
+    /// It stays in the engine and holds its key, while the adapter stores a [`Command::Checkpoint`].
+    Engine,
+    /// It goes back by [`Command::Requeue`], so no order can be kept.
+    Broker {
+        /// A message that has not started this long after its delivery is requeued too.
+        max_hold: Duration,
+    },
+}
+
+impl WaitsIn {
+    pub(crate) fn default_order(self) -> Order {
+        if self == Self::Engine { Order::Key } else { Order::None }
+    }
+}
+
+/// Names one spell of ownership: a partition's assignment, or a channel. An adapter never reuses one.
+pub type Epoch = u64;
+
+/// What an adapter tells the engine.
+#[derive(Debug)]
+pub enum Event<T> {
+    /// A message to handle. Those that share a key come in source order.
+    Delivered(Delivery<T>),
+    /// The broker confirmed the copy asked for by a [`Command::Requeue`] or [`Command::DeadLetter`].
+    Stored(Id),
+    /// These epochs are ending and deliver nothing more. The engine answers with [`Command::Released`].
+    Revoked(Vec<Epoch>),
+    /// These epochs have ended. Their handlers are cut off, and their results settle nothing.
+    Lost(Vec<Epoch>),
+}
+
+/// A message with its retry state.
+#[derive(Debug)]
+pub struct Delivery<T> {
+    /// The message.
+    pub record: T,
+    /// The spell of ownership in which it was read.
+    pub epoch: Epoch,
+    /// The state that was stored with it, if it comes from this consumer's own retry storage.
+    pub waiting: Option<Waiting>,
+}
+
+/// The state of a message that waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Waiting {
+    /// Its failures so far.
+    pub attempts: Attempts,
+    /// How much longer it must wait.
+    pub delay: Duration,
+}
+
+/// What the engine asks of an adapter. A copy that cannot be stored is tried until it is, or its epoch ends.
+#[derive(Debug)]
+pub enum Command<T> {
+    /// The message is finished.
+    Ack(T),
+    /// Store the message with this state. It stays with the engine.
+    Checkpoint(T, Waiting),
+    /// Store a copy to be delivered after the delay, settle the original, and answer with [`Event::Stored`].
+    Requeue(Id, T, Waiting),
+    /// Store a dead letter, settle the original, and answer with [`Event::Stored`].
+    DeadLetter(Id, T, Cause),
+    /// The engine has let go of these revoked epochs.
+    Released(Vec<Epoch>),
+    /// The engine has let go of everything. Make the results durable and return from [`Source::run`].
+    Close,
+}

@@ -1,0 +1,120 @@
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::Downstream;
+use crate::BreakerState;
+use crate::policy::breaker::{Admits, Circuit, Signal};
+use crate::policy::rate::Rate;
+use crate::time::Time;
+
+/// Calls allowed at once just after an outage. Each that does not fail allows one more, so it doubles per round.
+const RAMP_START: usize = 4;
+
+/// One of the consumers that share a gate.
+pub(crate) type Member = usize;
+
+/// Decides which calls reach a downstream: breaker, bulkhead, ramp-up and rate, with consumers taking turns.
+#[derive(Debug)]
+pub(crate) struct Gate {
+    /// Tells this gate's failures from those seen by another process.
+    pub id: u32,
+    pub circuit: Circuit,
+    pub concurrency: usize,
+    pub timeout: Duration,
+    ramp: usize,
+    running: usize,
+    rate: Option<Rate>,
+    throttled_until: Time,
+    line: VecDeque<Member>,
+    last_stamp: Time,
+}
+
+impl Gate {
+    pub fn new(settings: &Downstream, id: u32, now: Time) -> Self {
+        Self {
+            id,
+            circuit: Circuit::new(settings.breaker.clone()),
+            concurrency: settings.concurrency,
+            timeout: settings.timeout,
+            ramp: settings.concurrency,
+            running: 0,
+            rate: settings.rate.and_then(|rate| Rate::new(rate, now)),
+            throttled_until: Time(0),
+            line: VecDeque::new(),
+            last_stamp: Time(0),
+        }
+    }
+
+    /// How many calls a member with work may start now. With none, it keeps its place in the line.
+    pub fn share(&mut self, member: Member) -> usize {
+        self.join_line(member);
+        match self.circuit.admits() {
+            // The member that saw the run of failures knows best which message differs from them.
+            Admits::Canary => self.free().min(1),
+            _ if self.line.front() != Some(&member) => 0,
+            Admits::Any => self.free().div_ceil(self.line.len()),
+            Admits::Probe => self.free().min(1),
+            Admits::Nothing => 0,
+        }
+    }
+
+    pub fn join_line(&mut self, member: Member) {
+        if !self.line.contains(&member) {
+            self.line.push_back(member);
+        }
+    }
+
+    pub fn leave_line(&mut self, member: Member) {
+        self.line.retain(|&waiting| waiting != member);
+    }
+
+    /// The member that could start a call now.
+    pub fn next_in_line(&self, now: Time) -> Option<Member> {
+        let open = self.free() > 0 && self.circuit.admits() != Admits::Nothing && self.throttled_until <= now;
+        self.line.front().copied().filter(|_| open)
+    }
+
+    fn free(&self) -> usize {
+        let limit = if self.circuit.admits() == Admits::Any { self.ramp } else { self.concurrency };
+        limit.saturating_sub(self.running)
+    }
+
+    /// Whether the rate limit allows one more call, which must then be started.
+    pub fn pass_rate(&mut self, now: Time) -> bool {
+        let passed = self.rate.as_mut().map_or(Ok(()), |rate| rate.take(now));
+        passed.map_err(|at| self.throttled_until = at).is_ok()
+    }
+
+    /// Takes a slot, and returns the name of the call.
+    pub fn start(&mut self, now: Time, votes: bool) -> Time {
+        let call = self.stamp(now);
+        self.running += 1;
+        self.circuit.start(call, votes);
+        call
+    }
+
+    /// Frees the call's slot, and returns the time by which to judge it if it failed.
+    pub fn finish(&mut self, now: Time, call: Time, signal: Signal) -> Time {
+        self.running -= 1;
+        let was_closed = self.circuit.state() == BreakerState::Closed;
+        self.circuit.finish(now, call, signal);
+        if !was_closed {
+            self.ramp = RAMP_START.min(self.concurrency);
+        } else if matches!(signal, Signal::Success | Signal::Neutral) {
+            self.ramp = (self.ramp + 1).min(self.concurrency);
+        }
+        let ended = self.stamp(now);
+        self.circuit.outages.date_failure(call, ended)
+    }
+
+    /// The time, nudged so that no two events share one and their order is kept.
+    fn stamp(&mut self, now: Time) -> Time {
+        self.last_stamp = now.max(self.last_stamp + Duration::from_nanos(1));
+        self.last_stamp
+    }
+
+    pub fn next_wake(&self, now: Time) -> Option<Time> {
+        let throttled = Some(self.throttled_until).filter(|&until| until > now);
+        throttled.into_iter().chain(self.circuit.next_change()).min()
+    }
+}

@@ -1,0 +1,116 @@
+use std::fmt;
+
+use crate::policy::outages::Verdict;
+use crate::time::Time;
+
+/// A message's failures, and who is to blame for them. Adapters store it as the text that it displays as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attempts {
+    /// Failures that were put down to the message.
+    charged: u32,
+    /// Failures since then, which await a verdict together.
+    pending: u32,
+    /// Where it is in the backoff schedule.
+    step: u32,
+    /// The time of the last failure.
+    failed: Time,
+    /// The gate that saw the last failure.
+    gate: u32,
+    /// It failed again after an outage that nothing else confirmed, so its word no longer opens the breaker.
+    discredited: bool,
+}
+
+impl Attempts {
+    /// Reads the text that [`Display`](fmt::Display) writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.split(',');
+        let mut small = || fields.next()?.parse::<u32>().ok();
+        let (charged, pending, step, gate, discredited) = (small()?, small()?, small()?, small()?, small()? != 0);
+        Some(Self { charged, pending, step, gate, discredited, failed: Time(fields.next()?.parse().ok()?) })
+    }
+
+    /// The attempts spent, counting those that may yet be refunded.
+    pub fn spent(&self) -> u32 {
+        self.charged.saturating_add(self.pending)
+    }
+
+    pub(super) fn charged(&self) -> u32 {
+        self.charged
+    }
+
+    pub(super) fn step(&self) -> u32 {
+        self.step
+    }
+
+    pub(super) fn last_failure(&self) -> Option<Time> {
+        Some(self.failed).filter(|&failed| failed != Time(0))
+    }
+
+    /// Another machine's clock may be ahead, and a failure in the future would never get a verdict.
+    pub(super) fn seen_at(self, now: Time) -> Self {
+        Self { failed: self.failed.min(now), ..self }
+    }
+
+    pub(super) fn apply(&mut self, verdict: Verdict) {
+        match verdict {
+            Verdict::Pending => return,
+            Verdict::Charged => self.charged = self.spent(),
+            Verdict::Refunded { .. } => self.step = self.charged,
+        }
+        self.pending = 0;
+    }
+
+    /// Whether an error in the next call is news to this gate, given the verdict on the last one.
+    pub(super) fn votes(&self, verdict: Verdict, gate: u32) -> bool {
+        let news = match verdict {
+            Verdict::Pending => self.gate != gate,
+            Verdict::Charged => false,
+            Verdict::Refunded { doubtful } => !doubtful,
+        };
+        news && self.charged == 0 && !self.discredited
+    }
+
+    pub(super) fn is_discredited(&self, verdict: Verdict) -> bool {
+        self.discredited || verdict == Verdict::Refunded { doubtful: true }
+    }
+
+    /// Records a failure, given the verdict on the one before.
+    pub(super) fn fail(&mut self, previous: Verdict, failed: Time, gate: u32, unavailable: bool) {
+        self.apply(previous);
+        self.discredited = self.is_discredited(previous);
+        // However often the downstream was unavailable, a later success proves only the last of them wrong.
+        self.pending = if unavailable { self.pending.max(1) } else { self.pending.saturating_add(1) };
+        self.step = self.step.saturating_add(1);
+        self.failed = failed;
+        self.gate = gate;
+    }
+}
+
+impl fmt::Display for Attempts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { charged, pending, step, gate, discredited, failed } = *self;
+        write!(f, "{charged},{pending},{step},{gate},{},{}", u8::from(discredited), failed.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_text_reads_back_and_garbage_does_not() {
+        let text = "2,1,3,77,1,1800000000000000000";
+        let attempts = Attempts::parse(text).unwrap();
+        assert_eq!((attempts.spent(), attempts.to_string().as_str()), (3, text));
+        for garbage in ["", "3", "-1,0,0,0,0,0", "1,1,1,1,1,x", "99999999999,0,0,0,0,0"] {
+            assert_eq!(Attempts::parse(garbage), None, "{garbage}");
+        }
+    }
+
+    #[test]
+    fn counts_saturate() {
+        let mut attempts = Attempts::parse("4294967295,4294967295,4294967295,0,0,1").unwrap();
+        attempts.fail(Verdict::Charged, Time(2), 1, false);
+        assert_eq!(attempts.spent(), u32::MAX);
+    }
+}

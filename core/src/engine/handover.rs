@@ -1,0 +1,109 @@
+//! Letting go of messages when their epoch ends or the consumer stops.
+
+use std::cmp::Reverse;
+
+use foldhash::HashSet;
+
+use super::slots::{Stage, Tenure};
+use super::{Engine, Id, Notice, Outcome};
+use crate::adapter::{Command, Epoch};
+use crate::downstream::Gate;
+use crate::time::Time;
+
+/// Waits for the calls and copies in progress, and then answers the adapter.
+pub(super) struct Handover {
+    /// `None` when the whole consumer stops.
+    epochs: Option<Vec<Epoch>>,
+    unfinished: Vec<Id>,
+    deadline: Time,
+}
+
+impl<T: Clone> Engine<T> {
+    pub fn revoke(&mut self, now: Time, epochs: Vec<Epoch>) {
+        let ending: HashSet<Epoch> = epochs.iter().copied().collect();
+        let unfinished = self.let_go(now, |epoch| ending.contains(&epoch));
+        self.handovers.push(Handover { epochs: Some(epochs), unfinished, deadline: now + self.rules.grace });
+    }
+
+    pub fn lose(&mut self, now: Time, epochs: &[Epoch]) {
+        let unfinished = self.let_go(now, |epoch| epochs.contains(&epoch));
+        self.cut_off(now, &unfinished);
+    }
+
+    pub fn stop(&mut self, now: Time) {
+        if !std::mem::replace(&mut self.stopping, true) {
+            let unfinished = self.let_go(now, |_| true);
+            self.handovers.push(Handover { epochs: None, unfinished, deadline: now + self.rules.grace });
+        }
+    }
+
+    /// Frees the slots of calls that will never report, for the other consumers of the downstream.
+    pub fn abandon(&mut self, now: Time, gate: &mut Gate) {
+        let ids: Vec<Id> = self.slots.iter().map(|(id, _)| id).collect();
+        for id in ids {
+            self.finish(now, gate, id, Outcome::Cancelled);
+        }
+    }
+
+    /// Drops the messages of these epochs that are only waiting, and returns the rest.
+    fn let_go(&mut self, now: Time, ending: impl Fn(Epoch) -> bool) -> Vec<Id> {
+        let (mut idle, mut busy, mut accused) = (HashSet::default(), Vec::new(), Vec::new());
+        for (id, slot) in self.slots.iter().filter(|(_, slot)| ending(slot.epoch) && slot.tenure != Tenure::Orphaned) {
+            match slot.stage {
+                Stage::Blocked | Stage::Waiting | Stage::Ready => drop(idle.insert(id)),
+                Stage::Running { .. } | Stage::Storing { .. } => busy.push(id),
+                Stage::Accused(_) => accused.push(id),
+            }
+        }
+        self.ready.retain(|id| !idle.contains(&id));
+        self.timers.retain(|Reverse((_, id))| !idle.contains(id));
+        self.accused.retain(|&id| !ending(self.slots[id].epoch));
+        self.lanes.retain(&mut self.slots, |id| !idle.contains(&id));
+        for id in idle {
+            self.slots.remove(id);
+        }
+        for &id in busy.iter().chain(&accused) {
+            self.slots[id].tenure = Tenure::Leaving;
+        }
+        // Their verdict would come too late, so the next owner gives them one more call.
+        for &id in &accused {
+            self.wait(now, id);
+        }
+        busy.append(&mut accused);
+        busy
+    }
+
+    fn cut_off(&mut self, now: Time, unfinished: &[Id]) {
+        let mut calls = 0;
+        for &id in unfinished {
+            let Some(slot) = self.slots.get(id).filter(|slot| slot.tenure != Tenure::Orphaned) else { continue };
+            self.stats.cut_off += 1;
+            if matches!(slot.stage, Stage::Running { .. }) {
+                self.slots[id].tenure = Tenure::Orphaned;
+                self.actions.cancels.push(id);
+                calls += 1;
+            } else {
+                self.release(now, id);
+            }
+        }
+        if calls > 0 {
+            self.actions.notices.push(Notice::CutOff { calls });
+        }
+    }
+
+    pub(super) fn advance_handovers(&mut self, now: Time) {
+        for mut handover in std::mem::take(&mut self.handovers) {
+            handover.unfinished.retain(|&id| self.slots.get(id).is_some_and(|slot| slot.tenure != Tenure::Orphaned));
+            if handover.unfinished.is_empty() || handover.deadline <= now {
+                self.cut_off(now, &handover.unfinished);
+                self.actions.commands.push(handover.epochs.map_or(Command::Close, Command::Released));
+            } else {
+                self.handovers.push(handover);
+            }
+        }
+    }
+
+    pub(super) fn next_handover_deadline(&self) -> Option<Time> {
+        self.handovers.iter().map(|handover| handover.deadline).min()
+    }
+}

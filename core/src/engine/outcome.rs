@@ -1,0 +1,169 @@
+//! What follows from the end of a call.
+
+use std::time::Duration;
+
+use super::slots::{Accusation, Stage, Tenure};
+use super::{Engine, Id};
+use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
+use crate::downstream::Gate;
+use crate::policy::backoff;
+use crate::policy::breaker::Signal;
+use crate::policy::outages::Verdict;
+use crate::time::Time;
+
+/// Keeps `retry_after(0)` from spinning.
+const MIN_DEFERRAL: Duration = Duration::from_millis(10);
+
+/// How a call ended.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Succeeded,
+    Duplicate,
+    Deferred(Duration),
+    /// May succeed later. `reason` is what a dead letter would say.
+    Failed {
+        reason: Reason,
+        error: String,
+        unavailable: bool,
+    },
+    /// Can never succeed.
+    Refused {
+        reason: Reason,
+        error: String,
+    },
+    Cancelled,
+}
+
+/// Something worth a line in the log.
+pub(crate) enum Notice<T> {
+    Retrying { record: T, attempt: u32, delay: Duration, error: String },
+    DeadLettering { record: T, cause: Cause },
+    CutOff { calls: usize },
+}
+
+impl<T: Clone> Engine<T> {
+    pub fn finish(&mut self, now: Time, gate: &mut Gate, id: Id, outcome: Outcome) {
+        let Some(&Stage::Running { call, retry }) = self.slots.get(id).map(|slot| &slot.stage) else { return };
+        self.running_retries -= usize::from(retry);
+        self.stats.running -= 1;
+        let previous = self.verdict(gate, id);
+        let slot = &mut self.slots[id];
+        let signal = match outcome {
+            Outcome::Succeeded => Signal::Success,
+            Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
+            Outcome::Failed { .. } => Signal::Failure,
+            _ => Signal::Neutral,
+        };
+        let ended = gate.finish(now, call, signal);
+        match outcome {
+            _ if slot.tenure == Tenure::Orphaned => drop(self.release(now, id)),
+            Outcome::Cancelled => drop(self.release(now, id)),
+            Outcome::Succeeded => {
+                if let Some(failed) = slot.attempts.last_failure() {
+                    gate.circuit.outages.confirm(failed);
+                }
+                self.stats.succeeded += 1;
+                self.ack(now, id);
+            }
+            Outcome::Duplicate => {
+                self.stats.duplicates += 1;
+                self.ack(now, id);
+            }
+            Outcome::Deferred(delay) => {
+                self.stats.deferred += 1;
+                slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
+                self.wait(now, id);
+            }
+            Outcome::Refused { reason, error } => {
+                let attempts = slot.attempts.spent().saturating_add(1).min(self.rules.retry.attempts);
+                self.dead_letter(id, Cause { reason, attempts, error });
+            }
+            Outcome::Failed { reason, error, unavailable } => {
+                self.stats.failed += 1;
+                slot.attempts.fail(previous, ended, gate.id, unavailable);
+                slot.due = now + backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
+                if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
+                    slot.stage = Stage::Accused(Box::new(Accusation { reason, error, unavailable }));
+                    self.accused.push_back(id);
+                } else {
+                    self.retry(now, id, error);
+                }
+            }
+        }
+    }
+
+    /// The broker has confirmed a copy.
+    pub fn stored(&mut self, now: Time, id: Id) {
+        if let Some(&Stage::Storing { dead }) = self.slots.get(id).map(|slot| &slot.stage) {
+            self.stats.dead_lettered += u64::from(dead);
+            self.release(now, id);
+        }
+    }
+
+    /// Dead-letters or acquits the messages whose last attempt has got its verdict.
+    pub(super) fn judge_accused(&mut self, now: Time, gate: &Gate) {
+        while let Some(&id) = self.accused.front() {
+            let verdict = self.verdict(gate, id);
+            if verdict == Verdict::Pending && self.grace_ends(gate, id).is_none_or(|end| end > now) {
+                break;
+            }
+            self.accused.pop_front();
+            let slot = &mut self.slots[id];
+            let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
+            let Accusation { reason, error, unavailable } = *accusation;
+            // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not.
+            slot.attempts.apply(if verdict == Verdict::Pending && !unavailable { Verdict::Charged } else { verdict });
+            let attempts = slot.attempts.charged();
+            if attempts >= self.rules.retry.attempts && !matches!(verdict, Verdict::Refunded { .. }) {
+                self.dead_letter(id, Cause { reason, attempts, error });
+            } else {
+                // A refund moves it back in the schedule.
+                let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
+                slot.due = slot.due.min(now + delay);
+                self.retry(now, id, error);
+            }
+        }
+    }
+
+    fn grace_ends(&self, gate: &Gate, id: Id) -> Option<Time> {
+        gate.circuit.grace_ends(self.slots[id].attempts.last_failure()?, gate.timeout)
+    }
+
+    pub(super) fn next_judgement(&self, now: Time, gate: &Gate) -> Option<Time> {
+        let &id = self.accused.front()?;
+        if self.verdict(gate, id) == Verdict::Pending { self.grace_ends(gate, id) } else { Some(now) }
+    }
+
+    fn ack(&mut self, now: Time, id: Id) {
+        let record = self.release(now, id);
+        self.actions.commands.push(Command::Ack(record));
+    }
+
+    fn dead_letter(&mut self, id: Id, cause: Cause) {
+        let slot = &mut self.slots[id];
+        slot.stage = Stage::Storing { dead: true };
+        self.actions.notices.push(Notice::DeadLettering { record: slot.record.clone(), cause: cause.clone() });
+        self.actions.commands.push(Command::DeadLetter(id, slot.record.clone(), cause));
+    }
+
+    fn retry(&mut self, now: Time, id: Id, error: String) {
+        let slot = &self.slots[id];
+        let (attempt, delay) = (slot.attempts.spent().max(1), slot.due.since(now));
+        self.stats.retried += 1;
+        self.actions.notices.push(Notice::Retrying { record: slot.record.clone(), attempt, delay, error });
+        self.wait(now, id);
+    }
+
+    /// Puts a message away until it is due.
+    pub(super) fn wait(&mut self, now: Time, id: Id) {
+        let slot = &mut self.slots[id];
+        let waiting = Waiting { attempts: slot.attempts, delay: slot.due.since(now) };
+        if self.rules.waits_in != WaitsIn::Engine {
+            slot.stage = Stage::Storing { dead: false };
+            return self.actions.commands.push(Command::Requeue(id, slot.record.clone(), waiting));
+        }
+        slot.stored = true;
+        self.actions.commands.push(Command::Checkpoint(slot.record.clone(), waiting));
+        if slot.tenure == Tenure::Owned { self.schedule(now, id) } else { drop(self.release(now, id)) }
+    }
+}

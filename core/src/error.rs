@@ -1,0 +1,34 @@
+use std::time::Duration;
+
+/// Why a consumer could not start, or stopped early. Messages that it had not settled stay with the broker.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting has a value that cannot work.
+    #[error("`{key}` {problem}")]
+    Setting {
+        /// The setting's dotted name, as in the config file.
+        key: String,
+        /// What is wrong, and what to write instead.
+        problem: String,
+    },
+    /// The broker refused something that trying again would not change.
+    #[error("{0}")]
+    Broker(String),
+    /// The broker did not confirm the last results before the deadline for stopping.
+    #[error(
+        "the broker did not confirm the last results within {0:?} of stopping, so some finished messages may run \
+         again; check that the broker is reachable"
+    )]
+    Unconfirmed(Duration),
+    /// The process could not give the consumer what it needs, such as a thread.
+    #[error("{0}")]
+    Runtime(String),
+}
+
+impl Error {
+    /// An [`Error::Setting`]. The problem reads on from the key: "must be at least 1".
+    pub fn setting(key: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Setting { key: key.into(), problem: problem.into() }
+    }
+}

@@ -1,0 +1,69 @@
+use std::error::Error as StdError;
+use std::fmt;
+use std::time::Duration;
+
+type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// Why a handler did not finish a message, which decides what happens next.
+///
+/// | Made by | What happens | Spends an attempt |
+/// |---|---|---|
+/// | `?` on any error, or [`Failure::retry`] | retried with backoff | unless it is part of an outage |
+/// | [`Failure::unavailable`] | retried with backoff | only while other calls succeed |
+/// | [`Failure::retry_after`] | retried no sooner than the delay | no |
+/// | [`Failure::reject`] | dead-lettered at once | |
+///
+/// A panic or a timeout counts as an error.
+#[derive(Debug)]
+pub struct Failure(pub(crate) Kind);
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Error(BoxError),
+    Unavailable(BoxError),
+    RetryAfter(Duration),
+    Rejected(BoxError),
+    Malformed(BoxError),
+}
+
+impl Failure {
+    /// The call failed and may work later. `?` does the same.
+    pub fn retry(error: impl Into<BoxError>) -> Self {
+        Self(Kind::Error(error.into()))
+    }
+
+    /// The downstream is down, and the message is not to blame. One such failure can open the breaker.
+    pub fn unavailable(error: impl Into<BoxError>) -> Self {
+        Self(Kind::Unavailable(error.into()))
+    }
+
+    /// Not yet: call again no sooner than `delay`, which is kept between 10 ms and 30 days.
+    pub fn retry_after(delay: Duration) -> Self {
+        Self(Kind::RetryAfter(delay))
+    }
+
+    /// The message can never succeed.
+    pub fn reject(error: impl Into<BoxError>) -> Self {
+        Self(Kind::Rejected(error.into()))
+    }
+}
+
+impl<E: Into<BoxError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::retry(error)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MAX_CAUSES: usize = 16;
+        let error: &dyn StdError = match &self.0 {
+            Kind::RetryAfter(delay) => return write!(f, "retry after {delay:?}"),
+            Kind::Error(error) | Kind::Unavailable(error) | Kind::Rejected(error) | Kind::Malformed(error) => &**error,
+        };
+        write!(f, "{error}")?;
+        std::iter::successors(error.source(), |&cause| cause.source())
+            .take(MAX_CAUSES)
+            .try_for_each(|cause| write!(f, ": {cause}"))
+    }
+}

@@ -1,0 +1,93 @@
+use std::any::Any;
+use std::fmt::{Display, Write};
+use std::future::{Future, poll_fn};
+use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, Sleep};
+
+use crate::Failure;
+use crate::adapter::Reason;
+use crate::engine::Outcome;
+use crate::failure::Kind;
+
+const MAX_ERROR_BYTES: usize = 1024;
+
+/// The worker's side of a call.
+pub(crate) trait Watch: Send {
+    /// Called each time the call has to wait. Returns false if it has been cancelled.
+    fn may_wait(&mut self) -> bool;
+}
+
+/// Runs the user's code so that it cannot panic, hang or outstay its epoch. One timer serves all of a worker's calls.
+pub(crate) struct Guard {
+    pub timeout: Duration,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Guard {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, timer: Box::pin(tokio::time::sleep(timeout)) }
+    }
+
+    /// Returns the work's value, or the outcome that its failure amounts to.
+    pub async fn run<T>(
+        &mut self,
+        watch: &mut impl Watch,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Outcome> {
+        let guarded = async {
+            let mut work = pin!(work);
+            let mut timing = false;
+            poll_fn(|cx| {
+                if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                    return Poll::Ready(result.map_err(outcome_of));
+                }
+                if !watch.may_wait() {
+                    return Poll::Ready(Err(Outcome::Cancelled));
+                }
+                if !std::mem::replace(&mut timing, true) {
+                    self.timer.as_mut().reset(Instant::now() + self.timeout);
+                }
+                // Work that never stops being busy uses up the task's budget, which would starve the timer.
+                pin!(tokio::task::coop::unconstrained(self.timer.as_mut())).poll(cx).map(|()| {
+                    Err(failed(Reason::Timeout, format_args!("no result within the timeout of {:?}", self.timeout)))
+                })
+            })
+            .await
+        };
+        AssertUnwindSafe(guarded).catch_unwind().await.unwrap_or_else(|panic| Err(panicked(&*panic)))
+    }
+}
+
+fn outcome_of(failure: Failure) -> Outcome {
+    match failure.0 {
+        Kind::RetryAfter(delay) => Outcome::Deferred(delay),
+        Kind::Error(_) => failed(Reason::Exhausted, failure),
+        Kind::Unavailable(_) => {
+            Outcome::Failed { reason: Reason::Exhausted, error: one_line(failure), unavailable: true }
+        }
+        Kind::Rejected(_) => Outcome::Refused { reason: Reason::Rejected, error: one_line(failure) },
+        Kind::Malformed(_) => Outcome::Refused { reason: Reason::Malformed, error: one_line(failure) },
+    }
+}
+
+fn failed(reason: Reason, error: impl Display) -> Outcome {
+    Outcome::Failed { reason, error: one_line(error), unavailable: false }
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> Outcome {
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    failed(Reason::Panic, format_args!("panicked: {}", text.unwrap_or("no message")))
+}
+
+/// Error text goes into headers and logs, so it is cut short and loses its control characters.
+fn one_line(error: impl Display) -> String {
+    let mut text = String::new();
+    // A `Display` that fails leaves what it had written.
+    let _ = write!(text, "{error}");
+    text[..text.floor_char_boundary(MAX_ERROR_BYTES)].replace(char::is_control, " ")
+}

@@ -1,0 +1,7 @@
+//! Small state machines: events and the time go in, decisions come out.
+
+pub(crate) mod backoff;
+pub(crate) mod breaker;
+pub(crate) mod outages;
+pub(crate) mod rate;
+mod streak;

@@ -1,0 +1,194 @@
+use std::future::{Future, poll_fn};
+use std::hash::BuildHasher;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use foldhash::quality::FixedState;
+use tokio::sync::oneshot;
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::{Instant, Sleep};
+
+use super::workers::Workers;
+use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Limits, Link, Record, Source};
+use crate::downstream::Seat;
+use crate::engine::{Engine, Id, Outcome, Rules};
+use crate::handler::Handler;
+use crate::observe::Metrics;
+use crate::observe::log::Log;
+use crate::time::Time;
+use crate::{Consumer, Error, Monitor, Order, Phase, Stats};
+
+const METRICS_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Runs a consumer until the sender of `stop` is dropped.
+pub(super) async fn run<S: Source>(
+    consumer: Consumer<S>,
+    handler: impl Handler,
+    monitor: Monitor,
+    mut stop: oneshot::Receiver<()>,
+) -> Result<Stats, Error> {
+    let profile = consumer.profile()?;
+    let Consumer { source, settings } = consumer;
+    let (name, downstream, buffer) = (settings.name, settings.downstream, settings.buffer);
+    let limits = Limits { concurrency: downstream.concurrency, messages: buffer.messages, bytes: buffer.max_bytes() };
+    let (link, engine_end) = Link::new(name.clone(), limits, Health::new(&name, monitor.clone()), profile.wake_on_ack);
+    let seat = downstream.join();
+    let mut driver = Driver {
+        engine: Engine::new(Rules {
+            retry: settings.retry,
+            limits,
+            waits_in: profile.waiting,
+            grace: settings.grace,
+            member: seat.member,
+            seed: profile.seed.unwrap_or_else(|| fastrand::u64(..)),
+        }),
+        order: settings.order.unwrap_or(profile.waiting.default_order()),
+        link: engine_end,
+        workers: Workers::new(&name, handler, downstream.timeout, settings.dedup),
+        events: Vec::new(),
+        results: Vec::new(),
+        alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
+        alarm_at: Time(u64::MAX),
+        metrics: Metrics::new(&name, &downstream.name),
+        metrics_due: Time(0),
+        log: Log::default(),
+        close_by: None,
+        seat,
+        monitor,
+        name,
+    };
+    let mut adapter = JoinSet::new();
+    adapter.spawn(source.run(link));
+    let mut stopping = false;
+    poll_fn(|cx| {
+        if let Poll::Ready(ended) = adapter.poll_join_next(cx) {
+            return Poll::Ready(joined(ended));
+        }
+        let now = Time::now();
+        if !stopping && Pin::new(&mut stop).poll(cx).is_ready() {
+            stopping = true;
+            driver.stop(now);
+        }
+        driver.turn(now, cx);
+        match driver.close_by {
+            Some(deadline) if deadline <= now => Poll::Ready(Err(Error::Unconfirmed(CLOSE_TIMEOUT))),
+            _ => Poll::Pending,
+        }
+    })
+    .await?;
+    let stats = driver.engine.stats();
+    tracing::info!(consumer = driver.name, stats.succeeded, stats.dead_lettered, stats.cut_off, "stopped");
+    Ok(stats)
+}
+
+pub(super) fn joined<T>(ended: Option<Result<Result<T, Error>, JoinError>>) -> Result<T, Error> {
+    let cause = match ended {
+        Some(Ok(result)) => return result,
+        Some(Err(error)) => error.to_string(),
+        None => "it was never started".to_owned(),
+    };
+    Err(Error::Runtime(format!("the consumer's task ended unexpectedly ({cause}); start the consumer again")))
+}
+
+/// Carries batches between the adapter, the engine and the workers.
+struct Driver<R: Record, H> {
+    name: String,
+    engine: Engine<Arc<R>>,
+    order: Order,
+    seat: Seat,
+    link: EngineEnd<R>,
+    workers: Workers<R, H>,
+    events: Vec<Event<Arc<R>>>,
+    results: Vec<(Id, Outcome)>,
+    alarm: Pin<Box<Sleep>>,
+    alarm_at: Time,
+    monitor: Monitor,
+    metrics: Metrics,
+    metrics_due: Time,
+    log: Log,
+    close_by: Option<Time>,
+}
+
+impl<R: Record, H: Handler> Driver<R, H> {
+    fn stop(&mut self, now: Time) {
+        tracing::info!(consumer = self.name, running = self.engine.stats().running, "stopping");
+        self.monitor.enter(Phase::Stopping);
+        self.engine.stop(now);
+    }
+
+    fn turn(&mut self, now: Time, cx: &mut Context<'_>) {
+        self.link.receive(cx.waker(), &mut self.events);
+        self.workers.collect(cx.waker(), &mut self.results);
+        let engine = &mut self.engine;
+        for event in self.events.drain(..) {
+            match event {
+                Event::Delivered(delivery) => {
+                    let (lane, size) = (lane(self.order, &*delivery.record), delivery.record.size());
+                    engine.accept(now, delivery, lane, size);
+                }
+                Event::Stored(id) => engine.stored(now, id),
+                Event::Revoked(epochs) => engine.revoke(now, epochs),
+                Event::Lost(epochs) => engine.lose(now, &epochs),
+            }
+        }
+        let (flow, breaker, wake) = self.seat.turn(now, cx.waker(), |gate| {
+            for (id, outcome) in self.results.drain(..) {
+                engine.finish(now, gate, id, outcome);
+            }
+            (engine.advance(now, gate), gate.circuit.state(), engine.next_wake(now, gate))
+        });
+
+        if engine.actions.commands.iter().any(|command| matches!(command, Command::Close)) {
+            self.close_by = Some(now + CLOSE_TIMEOUT);
+        }
+        self.monitor.update(engine.stats(), breaker);
+        let hungry = engine.is_hungry();
+        self.workers.cancel(&mut engine.actions.cancels);
+        self.link.send(&mut engine.actions.commands, flow, hungry);
+        self.workers.submit(&mut engine.actions.jobs);
+        for notice in engine.actions.notices.drain(..) {
+            self.log.notice(now, &self.name, notice);
+        }
+        if self.metrics_due <= now {
+            self.metrics_due = now + METRICS_INTERVAL;
+            self.metrics.publish(&self.monitor.status());
+        }
+        self.set_alarm(now, wake.into_iter().chain(self.close_by).fold(self.metrics_due, Time::min), cx);
+    }
+
+    /// An alarm that rings early only costs a turn, so it is moved only to ring sooner.
+    fn set_alarm(&mut self, now: Time, at: Time, cx: &mut Context<'_>) {
+        if at < self.alarm_at || self.alarm.is_elapsed() {
+            self.alarm_at = at;
+            self.alarm.as_mut().reset(Instant::now() + at.since(now));
+            if self.alarm.as_mut().poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+    }
+}
+
+impl<R: Record, H> Drop for Driver<R, H> {
+    fn drop(&mut self) {
+        let now = Time::now();
+        let breaker = self.seat.turn(now, Waker::noop(), |gate| {
+            self.engine.abandon(now, gate);
+            gate.circuit.state()
+        });
+        self.monitor.update(self.engine.stats(), breaker);
+        self.monitor.enter(Phase::Stopped);
+        self.metrics.publish(&self.monitor.status());
+    }
+}
+
+fn lane(order: Order, record: &impl Record) -> Option<u64> {
+    let key = match order {
+        Order::Key => Some(record.key()?),
+        Order::Partition => None,
+        Order::None => return None,
+    };
+    let origin = record.origin();
+    Some(FixedState::default().hash_one((origin.source, origin.partition, key)))
+}

@@ -1,0 +1,9 @@
+//! Runs the engine on Tokio.
+
+mod driver;
+mod runner;
+mod signal;
+mod workers;
+
+pub use runner::Runner;
+pub use signal::shutdown_signal;

@@ -1,0 +1,42 @@
+//! Plain values that builders set and config files fill.
+
+mod breaker;
+mod buffer;
+mod order;
+mod retry;
+
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub use breaker::Breaker;
+pub use buffer::Buffer;
+pub use order::Order;
+pub use retry::Retry;
+
+use crate::Error;
+use crate::adapter::MAX_DELAY;
+
+pub(crate) fn check_range<T: PartialOrd + Debug>(key: &str, value: T, range: RangeInclusive<T>) -> Result<(), Error> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::setting(key, format!("is {value:?}; use a value from {:?} to {:?}", range.start(), range.end())))
+}
+
+pub(crate) fn check_duration(key: &str, value: Duration) -> Result<(), Error> {
+    if (Duration::from_millis(1)..=MAX_DELAY).contains(&value) {
+        return Ok(());
+    }
+    Err(Error::setting(key, format!("is {}; use a duration from 1ms to 30days", humantime::format_duration(value))))
+}
+
+/// A cap that was left out grows to fit the first wait; one that was given must not be below it.
+fn check_cap(key: &str, cap: Option<Duration>, first: Duration) -> Result<(), Error> {
+    let Some(cap) = cap else { return Ok(()) };
+    if cap < first {
+        let first = humantime::format_duration(first);
+        return Err(Error::setting(key, format!("is shorter than the first wait; use {first} or more")));
+    }
+    check_duration(key, cap)
+}

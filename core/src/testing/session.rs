@@ -1,0 +1,148 @@
+//! The in-memory broker's adapter.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use super::DeadLetter;
+use super::broker::{Interruption, MemoryRecord, State};
+use crate::adapter::{Cause, Command, Delivery, Epoch, Event, Flow, Link, Record, Waiting, WaitsIn};
+
+#[derive(Default)]
+struct Bell(Notify);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_one();
+    }
+}
+
+struct Session {
+    requeues: bool,
+    epoch: Epoch,
+    revoking: bool,
+    next_offset: i64,
+    /// Requeued messages, by due time and offset.
+    delayed: BTreeSet<(Instant, i64)>,
+    events: Vec<Event<Arc<MemoryRecord>>>,
+    closed: bool,
+}
+
+pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: Link<MemoryRecord>) {
+    let bell = Arc::new(Bell::default());
+    let waker = Waker::from(Arc::clone(&bell));
+    let mut changes = state.subscribe();
+    let mut commands = Vec::new();
+    let mut session = Session {
+        requeues: waiting != WaitsIn::Engine,
+        epoch: 0,
+        revoking: false,
+        next_offset: 0,
+        delayed: BTreeSet::new(),
+        events: Vec::new(),
+        closed: false,
+    };
+    state.send_modify(|state| session.begin_epoch(state));
+    link.health.started();
+    while !session.closed {
+        let mut flow = link.exchange(&waker, &mut session.events, &mut commands);
+        let mut seen = (0, false);
+        state.send_modify(|state| {
+            commands.drain(..).for_each(|command| session.obey(state, command));
+            session.interrupt(state);
+            session.deliver(state, &mut flow);
+            seen = (state.published, state.interruption.is_some());
+        });
+        // Our own change is no news, but another thread may have made one since.
+        let news = {
+            let state = changes.borrow_and_update();
+            seen != (state.published, state.interruption.is_some())
+        };
+        if session.events.is_empty() && !session.closed && !news {
+            let due = session.delayed.first().filter(|_| flow.has_room() && !session.revoking).map(|&(due, _)| due);
+            tokio::select! {
+                biased;
+                () = bell.0.notified() => {}
+                _ = changes.changed() => {}
+                () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            }
+        }
+    }
+}
+
+impl Session {
+    fn begin_epoch(&mut self, state: &mut State) {
+        state.epochs += 1;
+        (self.epoch, self.revoking, self.next_offset) = (state.epochs, false, 0);
+        let waiting = state.messages.iter().filter_map(|(&offset, stored)| Some((stored.waiting?.1, offset)));
+        self.delayed = waiting.filter(|_| self.requeues).collect();
+    }
+
+    fn interrupt(&mut self, state: &mut State) {
+        if self.revoking {
+            return;
+        }
+        match state.interruption.take() {
+            Some(Interruption::Rebalance) => self.events.push(Event::Revoked(vec![self.epoch])),
+            // The engine may already have sent results for the lost epoch; they are in before its `Released`.
+            Some(Interruption::Disconnect) => {
+                self.events.extend([Event::Lost(vec![self.epoch]), Event::Revoked(vec![self.epoch])]);
+            }
+            None => return,
+        }
+        self.revoking = true;
+    }
+
+    fn obey(&mut self, state: &mut State, command: Command<Arc<MemoryRecord>>) {
+        let mut store = |record: &MemoryRecord, waiting: Waiting| {
+            let due = Instant::now() + waiting.delay;
+            state.messages.entry(record.offset).and_modify(|stored| stored.waiting = Some((waiting.attempts, due)));
+            due
+        };
+        match command {
+            Command::Checkpoint(record, waiting) => drop(store(&record, waiting)),
+            Command::Requeue(id, record, waiting) => {
+                self.delayed.insert((store(&record, waiting), record.offset));
+                self.events.push(Event::Stored(id));
+            }
+            Command::Ack(record) => drop(state.messages.remove(&record.offset)),
+            Command::DeadLetter(id, record, Cause { reason, attempts, error }) => {
+                state.messages.remove(&record.offset);
+                state.dead_letters.push(DeadLetter { message: record.message.clone(), reason, attempts, error });
+                self.events.push(Event::Stored(id));
+            }
+            Command::Released(_) => self.begin_epoch(state),
+            Command::Close => self.closed = true,
+        }
+    }
+
+    fn deliver(&mut self, state: &State, flow: &mut Flow) {
+        let now = Instant::now();
+        while flow.has_room()
+            && !self.revoking
+            && let Some(offset) = self.next(state, now)
+        {
+            let Some(stored) = state.messages.get(&offset) else { continue };
+            flow.spend(stored.record.size());
+            let waiting = stored.waiting.map(|(attempts, due)| Waiting { attempts, delay: due - now });
+            self.events.push(Event::Delivered(Delivery {
+                record: Arc::clone(&stored.record),
+                epoch: self.epoch,
+                waiting,
+            }));
+        }
+    }
+
+    fn next(&mut self, state: &State, now: Instant) -> Option<i64> {
+        if self.delayed.first().is_some_and(|&(due, _)| due <= now) {
+            return self.delayed.pop_first().map(|(_, offset)| offset);
+        }
+        let mut unread = state.messages.range(self.next_offset..);
+        let (&offset, _) = unread.find(|(_, stored)| !self.requeues || stored.waiting.is_none())?;
+        self.next_offset = offset + 1;
+        Some(offset)
+    }
+}
