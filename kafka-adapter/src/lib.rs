@@ -1,1 +1,31 @@
-//! x
+//! Kafka for [Steadfast](steadfast): delayed retries that keep key order and do not block the partition.
+//!
+//! ```no_run
+//! use steadfast::{Consumer, Failure, Message};
+//! use steadfast_kafka::Kafka;
+//!
+//! async fn print(message: Message) -> Result<(), Failure> {
+//!     println!("{} has {} bytes", message.origin(), message.payload().len());
+//!     Ok(())
+//! }
+//!
+//! # async fn example() -> Result<(), steadfast::Error> {
+//! Consumer::new("billing", Kafka::new("localhost:9092").topic("orders")).raw(print).run().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod clients;
+mod driver;
+mod entry;
+mod group;
+mod ledger;
+mod partition;
+mod record;
+mod restore;
+mod settings;
+mod source;
+mod topology;
+mod writer;
+
+pub use settings::Kafka;

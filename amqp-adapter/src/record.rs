@@ -1,0 +1,109 @@
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use steadfast::adapter::{Epoch, Record};
+use steadfast::{Header, Origin};
+
+use crate::settings::Plan;
+
+/// What a producer sent.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Content {
+    pub exchange: ShortString,
+    pub routing_key: ShortString,
+    pub properties: BasicProperties,
+    pub payload: Vec<u8>,
+}
+
+/// A delivery in the engine's hands.
+pub struct AmqpRecord {
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) epoch: Epoch,
+    pub(crate) tag: u64,
+    pub(crate) content: Content,
+}
+
+impl Content {
+    pub fn headers(&self) -> impl Iterator<Item = (&ShortString, &AMQPValue)> {
+        self.properties.headers().iter().flat_map(FieldTable::inner)
+    }
+
+    pub fn header(&self, name: &str) -> Option<&AMQPValue> {
+        self.properties.headers().as_ref()?.inner().get(name)
+    }
+}
+
+impl Record for AmqpRecord {
+    fn payload(&self) -> Option<&[u8]> {
+        Some(&self.content.payload)
+    }
+
+    fn key(&self) -> Option<&[u8]> {
+        Some(self.content.routing_key.as_str().as_bytes())
+    }
+
+    /// A few properties come first, as headers, so that a header of the same name wins.
+    fn headers(&self) -> Vec<Header<'_>> {
+        let properties = &self.content.properties;
+        let named = [
+            ("content-type", properties.content_type()),
+            ("content-encoding", properties.content_encoding()),
+            ("message-id", properties.message_id()),
+            ("correlation-id", properties.correlation_id()),
+            ("reply-to", properties.reply_to()),
+            ("type", properties.kind()),
+        ];
+        let named = named.into_iter().filter_map(|(name, value)| {
+            Some(Header { name: name.as_bytes(), value: Some(value.as_ref()?.as_str().as_bytes().into()) })
+        });
+        // The broker's count of deliveries is not the producer's, and changes from call to call.
+        let sent = self.content.headers().filter(|(name, _)| name.as_str() != crate::copy::DELIVERY_COUNT);
+        named.chain(sent.map(|(name, value)| Header { name: name.as_str().as_bytes(), value: bytes(value) })).collect()
+    }
+
+    fn origin(&self) -> Origin<'_> {
+        Origin { source: self.plan.source.as_str(), partition: None, offset: None }
+    }
+
+    fn size(&self) -> usize {
+        let headers: usize = self.content.headers().map(|(name, value)| name.as_str().len() + size(value)).sum();
+        self.content.routing_key.as_str().len() + self.content.payload.len() + headers
+    }
+}
+
+fn size(value: &AMQPValue) -> usize {
+    match value {
+        AMQPValue::LongString(text) => text.as_bytes().len(),
+        AMQPValue::ByteArray(bytes) => bytes.as_slice().len(),
+        AMQPValue::FieldArray(array) => array.as_slice().iter().map(size).sum(),
+        AMQPValue::FieldTable(table) => {
+            table.inner().iter().map(|(name, value)| name.as_str().len() + size(value)).sum()
+        }
+        _ => size_of::<u64>(),
+    }
+}
+
+/// Text and bytes as they are, and other single values as text. Tables and arrays have no such form.
+pub(crate) fn bytes(value: &AMQPValue) -> Option<Cow<'_, [u8]>> {
+    let text = match value {
+        AMQPValue::LongString(text) => return Some(text.as_bytes().into()),
+        AMQPValue::ShortString(text) => return Some(text.as_str().as_bytes().into()),
+        AMQPValue::ByteArray(bytes) => return Some(bytes.as_slice().into()),
+        AMQPValue::FieldArray(_) | AMQPValue::FieldTable(_) | AMQPValue::Void => return None,
+        AMQPValue::Boolean(value) => value.to_string(),
+        AMQPValue::ShortShortInt(number) => number.to_string(),
+        AMQPValue::ShortShortUInt(number) => number.to_string(),
+        AMQPValue::ShortInt(number) => number.to_string(),
+        AMQPValue::ShortUInt(number) => number.to_string(),
+        AMQPValue::LongInt(number) => number.to_string(),
+        AMQPValue::LongUInt(number) => number.to_string(),
+        AMQPValue::LongLongInt(number) => number.to_string(),
+        AMQPValue::Timestamp(seconds) => seconds.to_string(),
+        AMQPValue::Float(number) => number.to_string(),
+        AMQPValue::Double(number) => number.to_string(),
+        AMQPValue::DecimalValue(number) => format!("{}e-{}", number.value, number.scale),
+    };
+    Some(text.into_bytes().into())
+}

@@ -1,0 +1,82 @@
+//! Keeps a session going: connects, and reconnects with backoff.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use steadfast::Error;
+use steadfast::adapter::{Command, Event, Link, Profile, Source, WaitsIn};
+use tokio::time::Instant;
+
+use crate::connection::retry_wait;
+use crate::record::AmqpRecord;
+use crate::session::Session;
+use crate::settings::Amqp;
+
+const SUBJECT: &str = "connection";
+/// A session that lasts this long resets the backoff.
+const STABLE: Duration = Duration::from_secs(10);
+
+impl Source for Amqp {
+    type Record = AmqpRecord;
+
+    fn profile(&self, _consumer: &str) -> Result<Profile, Error> {
+        Ok(Profile { waiting: WaitsIn::Broker { max_hold: self.plan()?.max_hold }, wake_on_ack: true, seed: None })
+    }
+
+    async fn run(self, link: Link<AmqpRecord>) -> Result<(), Error> {
+        let plan = Arc::new(self.plan()?);
+        let address = plan.address();
+        let (mut epoch, mut failures, mut wait) = (0, 0, Duration::ZERO);
+        let mut events = Vec::new();
+        loop {
+            let reopen = async {
+                tokio::time::sleep(wait).await;
+                Session::open(&plan, &link, epoch + 1).await
+            };
+            let opened = tokio::select! {
+                biased;
+                () = closed(&link, &mut events) => return Ok(()),
+                opened = reopen => opened,
+            };
+            let fault = match opened {
+                Ok(mut session) => {
+                    epoch += 1;
+                    link.health.resolved(SUBJECT);
+                    link.health.started();
+                    let began = Instant::now();
+                    let Err(fault) = session.serve(&link).await else { return Ok(()) };
+                    if session.closing {
+                        return Err(Error::Broker(format!(
+                            "the connection failed while stopping ({}), so some finished messages may run again",
+                            fault.text
+                        )));
+                    }
+                    events.push(Event::Lost(vec![epoch]));
+                    failures *= u32::from(began.elapsed() < STABLE);
+                    fault
+                }
+                // Later refusals are waited out: a queue that is being replaced comes back.
+                Err(fault) if fault.refused && epoch == 0 => {
+                    return Err(Error::Broker(format!("RabbitMQ at {address} refused: {}", fault.text)));
+                }
+                Err(fault) => fault,
+            };
+            link.health
+                .problem(SUBJECT, format!("cannot consume from RabbitMQ at {address} ({}); trying again", fault.text));
+            wait = retry_wait(failures);
+            failures = failures.saturating_add(1);
+        }
+    }
+}
+
+/// Ends when the engine closes. Its other commands concern channels that are gone.
+async fn closed(link: &Link<AmqpRecord>, events: &mut Vec<Event<Arc<AmqpRecord>>>) {
+    poll_fn(|cx| {
+        let mut commands = Vec::new();
+        link.exchange(cx.waker(), events, &mut commands);
+        if commands.iter().any(|command| matches!(command, Command::Close)) { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}

@@ -1,0 +1,58 @@
+use std::task::{Context, Poll};
+
+use futures_util::StreamExt;
+use lapin::message::Delivery;
+use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
+use lapin::types::{FieldTable, ShortString};
+use lapin::{Channel, Consumer};
+
+use crate::connection::Fault;
+
+/// The consumer of one queue. Pausing cancels it, and so does a new prefetch, which applies only to new consumers.
+pub(crate) struct Subscription {
+    queue: ShortString,
+    active: Option<(Consumer, usize)>,
+    /// Cancelled consumers whose last deliveries have yet to be read.
+    ending: Vec<Consumer>,
+}
+
+impl Subscription {
+    pub fn new(queue: &ShortString) -> Self {
+        Self { queue: queue.clone(), active: None, ending: Vec::new() }
+    }
+
+    pub fn prefetch(&self) -> Option<usize> {
+        self.active.as_ref().map(|(_, prefetch)| *prefetch)
+    }
+
+    pub async fn cancel(&mut self, channel: &Channel) -> lapin::Result<()> {
+        if let Some((consumer, _)) = self.active.take() {
+            channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
+            self.ending.push(consumer);
+        }
+        Ok(())
+    }
+
+    pub async fn subscribe(&mut self, channel: &Channel, prefetch: usize) -> lapin::Result<()> {
+        channel.basic_qos(prefetch.try_into().unwrap_or(u16::MAX), BasicQosOptions::default()).await?;
+        let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
+        self.active = Some((channel.basic_consume(self.queue.clone(), "".into(), options, arguments).await?, prefetch));
+        Ok(())
+    }
+
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, Fault>> {
+        let mut index = 0;
+        while let Some(consumer) = self.ending.get_mut(index) {
+            match consumer.poll_next_unpin(cx) {
+                Poll::Ready(Some(delivery)) => return Poll::Ready(delivery.map_err(Fault::from)),
+                Poll::Ready(None) => drop(self.ending.remove(index)),
+                Poll::Pending => index += 1,
+            }
+        }
+        let Some((consumer, _)) = &mut self.active else { return Poll::Pending };
+        consumer.poll_next_unpin(cx).map(|delivery| match delivery {
+            Some(delivery) => delivery.map_err(Fault::from),
+            None => Err(Fault::passing(format!("the broker cancelled the consumer of queue {}", self.queue))),
+        })
+    }
+}

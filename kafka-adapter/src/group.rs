@@ -1,0 +1,171 @@
+//! The group member. Its rebalances are answered outside librdkafka's callback, so that polling never stops.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, RebalanceProtocol};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use steadfast::Error;
+
+use crate::clients::{Quiet, config_error};
+use crate::partition::Partition;
+use crate::settings::Plan;
+
+const COMMIT_TRIES: usize = 20;
+const COMMIT_RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// A change of assignment that librdkafka is waiting for an answer to.
+pub(crate) struct Rebalance {
+    pub assigns: bool,
+    pub partitions: Vec<(String, i32)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Listener {
+    rebalance: Mutex<Option<Rebalance>>,
+    last_error: Mutex<String>,
+    saw_event: AtomicBool,
+    leaving: AtomicBool,
+}
+
+pub(crate) struct Group {
+    pub consumer: BaseConsumer<Listener>,
+}
+
+impl Group {
+    /// New records and events wake the calling thread.
+    pub fn new(plan: &Plan) -> Result<Self, Error> {
+        let mut consumer: BaseConsumer<_> =
+            plan.consumer_config().create_with_context(Listener::default()).map_err(config_error)?;
+        let driver = thread::current();
+        consumer.set_nonempty_callback(move || driver.unpark());
+        Ok(Self { consumer })
+    }
+
+    pub fn take_rebalance(&self) -> Option<Rebalance> {
+        self.consumer.context().rebalance.lock().take()
+    }
+
+    /// Whether a poll has consumed a log line or a commit's result since the last call.
+    pub fn take_event(&self) -> bool {
+        self.consumer.context().saw_event.swap(false, Ordering::Relaxed)
+    }
+
+    /// librdkafka's own words for the last error, which say more than its code.
+    pub fn last_error(&self) -> String {
+        self.consumer.context().last_error.lock().clone()
+    }
+
+    pub fn answer(&self, rebalance: &Rebalance) -> KafkaResult<()> {
+        answer(&self.consumer, rebalance)
+    }
+
+    pub fn pause<'a>(&self, partitions: impl Iterator<Item = &'a Partition>) -> KafkaResult<()> {
+        self.consumer.pause(&list(partitions.map(|partition| (&*partition.route.source, partition.number))))
+    }
+
+    pub fn resume(&self, partitions: &[&Partition]) -> KafkaResult<()> {
+        self.consumer.resume(&list(partitions.iter().map(|partition| (&*partition.route.source, partition.number))))?;
+        for partition in partitions {
+            // The fetcher would sleep for up to a second; a seek to where it is wakes it. Failure costs only that.
+            if let Some(next) = partition.next_offset() {
+                let _ =
+                    self.consumer.seek(&partition.route.source, partition.number, Offset::Offset(next), Duration::ZERO);
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a synchronous commit reports failure.
+    pub fn commit<'a>(&self, partitions: impl Iterator<Item = &'a Partition>, mode: CommitMode) -> KafkaResult<()> {
+        let mut offsets = TopicPartitionList::new();
+        for (partition, position) in partitions.filter_map(|partition| Some((partition, partition.position()?))) {
+            offsets.add_partition_offset(&partition.route.source, partition.number, Offset::Offset(position))?;
+        }
+        let mut tries = 0;
+        while offsets.count() > 0 {
+            if self.consumer.assignment_lost() {
+                return Err(KafkaError::ConsumerCommit(RDKafkaErrorCode::AssignmentLost));
+            }
+            tries += 1;
+            match self.consumer.commit(&offsets, mode) {
+                Err(KafkaError::ConsumerCommit(
+                    RDKafkaErrorCode::RebalanceInProgress
+                    | RDKafkaErrorCode::IllegalGeneration
+                    | RDKafkaErrorCode::StaleMemberEpoch,
+                )) if tries < COMMIT_TRIES => thread::sleep(COMMIT_RETRY_AFTER),
+                result => return result,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Closing waits for every rebalance to be answered, so from here on the callback does it.
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.consumer.context().leaving.store(true, Ordering::Relaxed);
+        if let Some(rebalance) = self.take_rebalance() {
+            let _ = self.answer(&rebalance);
+        }
+    }
+}
+
+fn list<'a>(partitions: impl Iterator<Item = (&'a str, i32)>) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for (topic, partition) in partitions {
+        list.add_partition(topic, partition);
+    }
+    list
+}
+
+fn answer(consumer: &BaseConsumer<Listener>, rebalance: &Rebalance) -> KafkaResult<()> {
+    let partitions = list(rebalance.partitions.iter().map(|(topic, partition)| (topic.as_str(), *partition)));
+    match (consumer.rebalance_protocol(), rebalance.assigns) {
+        (RebalanceProtocol::Cooperative, true) => consumer.incremental_assign(&partitions),
+        (RebalanceProtocol::Cooperative, false) => consumer.incremental_unassign(&partitions),
+        (_, true) => consumer.assign(&partitions),
+        (_, false) => consumer.unassign(),
+    }
+}
+
+impl ClientContext for Listener {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.saw_event.store(true, Ordering::Relaxed);
+        Quiet.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            reason.clone_into(&mut self.last_error.lock());
+        }
+        Quiet.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Listener {
+    fn commit_callback(&self, _: KafkaResult<()>, _: &TopicPartitionList) {
+        self.saw_event.store(true, Ordering::Relaxed);
+    }
+
+    fn rebalance(&self, consumer: &BaseConsumer<Self>, kind: RDKafkaRespErr, partitions: &mut TopicPartitionList) {
+        let rebalance = Rebalance {
+            assigns: kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS,
+            partitions: partitions
+                .elements()
+                .iter()
+                .map(|found| (found.topic().to_owned(), found.partition()))
+                .collect(),
+        };
+        if self.leaving.load(Ordering::Relaxed) {
+            let _ = answer(consumer, &rebalance);
+        } else {
+            *self.rebalance.lock() = Some(rebalance);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+use std::collections::BTreeMap;
+
+/// Which offsets of one partition may be committed.
+pub(crate) struct Ledger<T> {
+    /// Read, but neither finished nor stored.
+    open: BTreeMap<i64, T>,
+    /// One past the last offset read.
+    next: Option<i64>,
+    highest_finished: i64,
+    /// Positions that the commit may not pass yet, by the order in which they were set.
+    barriers: BTreeMap<u64, Option<i64>>,
+    barriers_set: u64,
+}
+
+impl<T> Ledger<T> {
+    pub fn new() -> Self {
+        Self { open: BTreeMap::new(), next: None, highest_finished: -1, barriers: BTreeMap::new(), barriers_set: 0 }
+    }
+
+    pub fn next(&self) -> Option<i64> {
+        self.next
+    }
+
+    /// Offsets must rise.
+    pub fn read(&mut self, offset: i64, record: T) {
+        self.open.insert(offset, record);
+        self.next = Some(offset.saturating_add(1));
+    }
+
+    pub fn store(&mut self, offset: i64) {
+        self.open.remove(&offset);
+    }
+
+    pub fn finish(&mut self, offset: i64) {
+        self.open.remove(&offset);
+        self.highest_finished = self.highest_finished.max(offset);
+    }
+
+    /// Holds the commit where it is now, until the barrier is lifted.
+    pub fn set_barrier(&mut self) -> u64 {
+        self.barriers_set += 1;
+        self.barriers.insert(self.barriers_set, self.first_open());
+        self.barriers_set
+    }
+
+    pub fn lift_barrier(&mut self, barrier: u64) {
+        self.barriers.remove(&barrier);
+    }
+
+    /// The offset to commit, if any.
+    pub fn position(&self) -> Option<i64> {
+        self.barriers.values().next().copied().unwrap_or_else(|| self.first_open())
+    }
+
+    fn first_open(&self) -> Option<i64> {
+        self.open.keys().next().copied().or(self.next)
+    }
+
+    /// The open records that keep the commit from passing a finished one.
+    pub fn stragglers(&self) -> impl Iterator<Item = &T> {
+        self.open.range(..self.highest_finished).map(|(_, record)| record)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_barrier_holds_the_commit_until_it_is_lifted() {
+        let mut ledger = Ledger::new();
+        let before_any_read = ledger.set_barrier();
+        ledger.read(5, ());
+        ledger.read(9, ());
+        ledger.finish(5);
+        let second = ledger.set_barrier();
+        ledger.finish(9);
+        assert_eq!(ledger.position(), None);
+        ledger.lift_barrier(before_any_read);
+        assert_eq!(ledger.position(), Some(9));
+        ledger.lift_barrier(second);
+        assert_eq!(ledger.position(), Some(10));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_commit_is_the_first_unfinished_offset(
+            order in Just((0..40_i64).map(|n| n * 3).collect::<Vec<_>>()).prop_shuffle(),
+        ) {
+            let mut ledger = Ledger::new();
+            (0..40).for_each(|n| ledger.read(n * 3, n * 3));
+            for (done, &offset) in order.iter().enumerate() {
+                ledger.finish(offset);
+                let (finished, open) = order.split_at(done + 1);
+                prop_assert_eq!(ledger.position(), Some(open.iter().copied().min().unwrap_or(118)));
+                let pinning = open.iter().filter(|&offset| finished.iter().any(|later| later > offset)).count();
+                prop_assert_eq!(ledger.stragglers().count(), pinning);
+            }
+        }
+    }
+}

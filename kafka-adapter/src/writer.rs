@@ -1,0 +1,204 @@
+//! Produces retry entries, tombstones and dead letters, and keeps each until the broker has it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use steadfast::Error;
+use steadfast::adapter::{Cause, HEADER_PREFIX, Health, Record};
+
+use crate::clients::{Quiet, config_error};
+use crate::entry;
+use crate::partition::{Purpose, Write};
+use crate::record::KafkaRecord;
+use crate::settings::Plan;
+
+const RESEND_AFTER: Duration = Duration::from_secs(1);
+const SLOW: Duration = Duration::from_secs(5);
+const SUBJECT: &str = "copies";
+
+type Receipts = Arc<Mutex<Vec<(usize, Result<(), KafkaError>)>>>;
+
+pub(crate) struct Writer {
+    producer: ThreadedProducer<Reporter>,
+    consumer: String,
+    health: Health,
+    receipts: Receipts,
+    /// Oldest first.
+    in_flight: BTreeMap<usize, (Instant, Write)>,
+    sent: usize,
+    failed: Vec<Write>,
+    last_failure: Option<Instant>,
+    resend_at: Instant,
+    troubled: bool,
+}
+
+struct Reporter {
+    receipts: Receipts,
+    driver: Thread,
+}
+
+impl Writer {
+    /// Receipts wake the calling thread.
+    pub fn new(plan: &Plan, consumer: &str, health: Health) -> Result<Self, Error> {
+        let receipts = Receipts::default();
+        let reporter = Reporter { receipts: Arc::clone(&receipts), driver: thread::current() };
+        Ok(Self {
+            producer: plan.producer_config().create_with_context(reporter).map_err(config_error)?,
+            consumer: consumer.to_owned(),
+            health,
+            receipts,
+            in_flight: BTreeMap::new(),
+            sent: 0,
+            failed: Vec::new(),
+            last_failure: None,
+            resend_at: Instant::now(),
+            troubled: false,
+        })
+    }
+
+    pub fn unconfirmed(&self) -> usize {
+        self.in_flight.len() + self.failed.len()
+    }
+
+    /// Sends writes in order, stopping while the producer's queue is full. Those that failed go first when it is time.
+    pub fn send(&mut self, now: Instant, writes: &mut VecDeque<Write>, mut wanted: impl FnMut(&Write) -> bool) {
+        if now >= self.resend_at && !self.failed.is_empty() {
+            self.resend_at = now + RESEND_AFTER;
+            self.failed.drain(..).rev().for_each(|write| writes.push_front(write));
+        }
+        while let Some(write) = writes.pop_front() {
+            if !wanted(&write) {
+                continue;
+            }
+            self.sent += 1;
+            match self.produce(&write) {
+                Ok(()) => drop(self.in_flight.insert(self.sent, (now, write))),
+                Err(KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull)) => return writes.push_front(write),
+                Err(error) => self.fail(now, write, &error),
+            }
+        }
+    }
+
+    /// Returns the writes that the broker has confirmed since the last call.
+    pub fn confirmed(&mut self, now: Instant) -> Result<Vec<Write>, Error> {
+        let mut confirmed = Vec::new();
+        let receipts = std::mem::take(&mut *self.receipts.lock());
+        for (number, result) in receipts {
+            let Some((_, write)) = self.in_flight.remove(&number) else { continue };
+            match result {
+                Ok(()) => confirmed.push(write),
+                Err(error) => self.fail(now, write, &error),
+            }
+        }
+        self.report(now)?;
+        Ok(confirmed)
+    }
+
+    fn fail(&mut self, now: Instant, write: Write, error: &KafkaError) {
+        if self.last_failure.is_none_or(|last| now >= last + RESEND_AFTER) {
+            let remedy = match error.rdkafka_error_code() {
+                Some(RDKafkaErrorCode::MessageSizeTooLarge) => "raise the topic's max.message.bytes",
+                Some(RDKafkaErrorCode::TopicAuthorizationFailed) => "allow this account to write to the topic",
+                _ => "check that the topic exists and has enough replicas in sync",
+            };
+            let topic = write.topic();
+            self.health.problem(SUBJECT, format!("cannot write to {topic} ({error}), so messages wait; {remedy}"));
+            self.last_failure = Some(now);
+        }
+        if self.failed.is_empty() {
+            self.resend_at = now + RESEND_AFTER;
+        }
+        self.troubled = true;
+        self.failed.push(write);
+    }
+
+    fn report(&mut self, now: Instant) -> Result<(), Error> {
+        let slow = self.in_flight.values().next().filter(|(sent, _)| now >= *sent + SLOW);
+        let failing = !self.failed.is_empty() || self.last_failure.is_some_and(|last| now < last + SLOW);
+        match slow {
+            Some((_, write)) if !self.troubled => {
+                let problem =
+                    format!("{} is not confirming writes, so messages wait; check that it exists", write.topic());
+                self.health.problem(SUBJECT, problem);
+            }
+            None if self.troubled && !failing => self.health.resolved(SUBJECT),
+            _ => {}
+        }
+        self.troubled = slow.is_some() || failing;
+        match self.troubled.then(|| self.producer.client().fatal_error()).flatten() {
+            Some((code, reason)) => {
+                Err(Error::Broker(format!("the Kafka producer failed ({code}: {reason}); start the consumer again")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn produce(&self, write: &Write) -> Result<(), KafkaError> {
+        let content = &write.record.content;
+        let value;
+        // No timestamp is set: an inherited one could make retention delete the copy.
+        let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(write.topic(), self.sent);
+        match &write.purpose {
+            Purpose::Put { address, state, .. } => {
+                let unencodable = |_| KafkaError::MessageProduction(RDKafkaErrorCode::ValueSerialization);
+                value = entry::encode(*state, content).map_err(unencodable)?;
+                record = record.partition(address.log_partition).key(address.key.as_bytes()).payload(&value[..]);
+            }
+            Purpose::Tombstone { address, .. } => {
+                record = record.partition(address.log_partition).key(address.key.as_bytes());
+            }
+            Purpose::DeadLetter { cause, .. } => {
+                (record.key, record.payload) = (content.key.as_deref(), content.payload.as_deref());
+                record.headers = Some(dead_letter_headers(&write.record, cause, &self.consumer));
+            }
+        }
+        self.producer.send(record).map_err(|(error, _)| error)
+    }
+}
+
+fn dead_letter_headers(record: &KafkaRecord, cause: &Cause, consumer: &str) -> OwnedHeaders {
+    let mut headers = OwnedHeaders::new();
+    for header in record.content.headers.iter().filter(|header| !header.name.starts_with(HEADER_PREFIX.as_bytes())) {
+        headers =
+            headers.insert(Header { key: &String::from_utf8_lossy(&header.name), value: header.value.as_deref() });
+    }
+    let timestamp = record.content.timestamp.map(|millis| ("steadfast-origin-timestamp", millis.to_string()));
+    for (key, value) in cause.headers(consumer, record.origin()).into_iter().chain(timestamp) {
+        headers = headers.insert(Header { key, value: Some(&value) });
+    }
+    headers
+}
+
+impl Write {
+    fn topic(&self) -> &str {
+        let route = &self.record.route;
+        if matches!(self.purpose, Purpose::DeadLetter { .. }) { &route.dlq } else { &route.retry }
+    }
+}
+
+impl ClientContext for Reporter {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        Quiet.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        Quiet.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reporter {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
+        self.receipts.lock().push((number, result.as_ref().map(drop).map_err(|(error, _)| error.clone())));
+        self.driver.unpark();
+    }
+}
