@@ -69,6 +69,7 @@ pub struct Link<R> {
 pub(crate) struct EngineEnd<R> {
     mail: Arc<Mutex<Mail<R>>>,
     wake_on_ack: bool,
+    worthwhile_room: usize,
 }
 
 struct Mail<R> {
@@ -107,7 +108,8 @@ impl<R: Record> Link<R> {
             adapter: None,
             abandoned: false,
         }));
-        (Self { consumer, limits, health, mail: Arc::clone(&mail) }, EngineEnd { mail, wake_on_ack })
+        let worthwhile_room = WORTHWHILE_ROOM.min(limits.messages / 4);
+        (Self { consumer, limits, health, mail: Arc::clone(&mail) }, EngineEnd { mail, wake_on_ack, worthwhile_room })
     }
 
     /// Hands over `events`, appends to `commands`, and returns the room that is left. `waker` is woken once, when
@@ -156,7 +158,9 @@ impl<R> EngineEnd<R> {
         hand_over(commands, &mut mail.commands);
         mail.flow = flow;
         let room = mail.room();
-        let refill = !mail.seen.has_room() && room.has_room() && (idle || room.messages >= WORTHWHILE_ROOM);
+        let refill = !mail.seen.has_room()
+            && room.has_room()
+            && (idle || self.wake_on_ack || room.messages >= self.worthwhile_room);
         let adapter = if urgent || refill || room.intake != mail.seen.intake { mail.adapter.take() } else { None };
         drop(mail);
         adapter.into_iter().for_each(Waker::wake);

@@ -7,7 +7,7 @@ use crate::policy::breaker::{Admits, Circuit, Signal};
 use crate::policy::rate::Rate;
 use crate::time::Time;
 
-/// Calls allowed at once just after an outage. Each that does not fail allows one more, so it doubles per round.
+/// Calls allowed at once just after an outage. Each that ends allows one more, so it doubles per round.
 const RAMP_START: usize = 4;
 
 /// One of the consumers that share a gate.
@@ -26,6 +26,7 @@ pub(crate) struct Gate {
     rate: Option<Rate>,
     throttled_until: Time,
     line: VecDeque<Member>,
+    last_to_fail: Option<Member>,
     last_stamp: Time,
 }
 
@@ -41,6 +42,7 @@ impl Gate {
             rate: settings.rate.and_then(|rate| Rate::new(rate, now)),
             throttled_until: Time(0),
             line: VecDeque::new(),
+            last_to_fail: None,
             last_stamp: Time(0),
         }
     }
@@ -48,12 +50,15 @@ impl Gate {
     /// How many calls a member with work may start now. With none, it keeps its place in the line.
     pub fn share(&mut self, member: Member) -> usize {
         self.join_line(member);
-        match self.circuit.admits() {
-            // The member that saw the run of failures knows best which message differs from them.
-            Admits::Canary => self.free().min(1),
+        let admits = self.circuit.admits();
+        // Another consumer's message is the least like those that failed.
+        if admits != Admits::Any && self.line.front().copied() == self.last_to_fail {
+            self.line.rotate_left(1);
+        }
+        match admits {
             _ if self.line.front() != Some(&member) => 0,
             Admits::Any => self.free().div_ceil(self.line.len()),
-            Admits::Probe => self.free().min(1),
+            Admits::Canary | Admits::Probe => self.free().min(1),
             Admits::Nothing => 0,
         }
     }
@@ -66,6 +71,15 @@ impl Gate {
 
     pub fn leave_line(&mut self, member: Member) {
         self.line.retain(|&waiting| waiting != member);
+    }
+
+    /// Whether no call runs, and no member waits to start one.
+    pub fn is_idle(&self) -> bool {
+        self.running == 0 && self.line.is_empty()
+    }
+
+    pub fn others_wait(&self, member: Member) -> bool {
+        self.line.iter().any(|&waiting| waiting != member)
     }
 
     /// The member that could start a call now.
@@ -94,15 +108,14 @@ impl Gate {
     }
 
     /// Frees the call's slot, and returns the time by which to judge it if it failed.
-    pub fn finish(&mut self, now: Time, call: Time, signal: Signal) -> Time {
+    pub fn finish(&mut self, now: Time, member: Member, call: Time, signal: Signal) -> Time {
         self.running -= 1;
+        if !matches!(signal, Signal::Success | Signal::Neutral) {
+            self.last_to_fail = Some(member);
+        }
         let was_closed = self.circuit.state() == BreakerState::Closed;
         self.circuit.finish(now, call, signal);
-        if !was_closed {
-            self.ramp = RAMP_START.min(self.concurrency);
-        } else if matches!(signal, Signal::Success | Signal::Neutral) {
-            self.ramp = (self.ramp + 1).min(self.concurrency);
-        }
+        self.ramp = if was_closed { self.ramp + 1 } else { RAMP_START }.min(self.concurrency);
         let ended = self.stamp(now);
         self.circuit.outages.date_failure(call, ended)
     }

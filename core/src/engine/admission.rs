@@ -1,18 +1,22 @@
 //! Starting calls, and giving back what cannot start for a long time.
 
 use super::slots::Stage;
-use super::{Engine, Id, Job};
+use super::{Engine, Id, Job, flow};
 use crate::adapter::WaitsIn;
 use crate::downstream::Gate;
 use crate::policy::breaker::Admits;
-use crate::policy::outages::Verdict;
 use crate::time::Time;
 
 impl<T: Clone> Engine<T> {
     pub(super) fn admit(&mut self, now: Time, gate: &mut Gate) {
         let member = self.rules.member;
         if gate.circuit.admits() == Admits::Canary && !self.ready.has_fresh() {
-            gate.circuit.open(now);
+            gate.leave_line(member);
+            // A call in progress, or another member's message, may yet show that the downstream is up.
+            if gate.is_idle() {
+                gate.circuit.open(now);
+            }
+            return;
         }
         if self.ready.len() == 0 {
             return gate.leave_line(member);
@@ -47,9 +51,16 @@ impl<T: Clone> Engine<T> {
         self.actions.jobs.push(Job { id, record: slot.record.clone(), attempt });
     }
 
-    /// The verdict on a message's last failure.
-    pub(super) fn verdict(&self, gate: &Gate, id: Id) -> Verdict {
-        self.slots[id].attempts.last_failure().map_or(Verdict::Pending, |failed| gate.circuit.outages.verdict(failed))
+    /// Gives back retries that fill the buffer until the next probe, to make room for a message that never failed.
+    pub(super) fn requeue_to_look_further(&mut self, now: Time, gate: &Gate) {
+        let Some((probe, _)) = gate.circuit.next_probe() else { return };
+        let looking = flow::look_ahead(&gate.circuit).is_some_and(|start| start <= now);
+        if self.rules.waits_in != WaitsIn::Engine && looking && self.is_full() && !self.ready.has_fresh() {
+            while let Some((id, _)) = self.ready.pop_probe() {
+                self.slots[id].due = probe;
+                self.wait(now, id);
+            }
+        }
     }
 
     /// A broker that limits how long a delivery may stay unsettled gets it back in time, free of charge.

@@ -34,8 +34,8 @@ impl Attempts {
         self.charged.saturating_add(self.pending)
     }
 
-    pub(super) fn charged(&self) -> u32 {
-        self.charged
+    pub(super) fn pending(&self) -> u32 {
+        self.pending
     }
 
     pub(super) fn step(&self) -> u32 {

@@ -32,7 +32,7 @@ impl Valve {
         Self { limits, look: (Time(0), 0) }
     }
 
-    pub fn count_arrival(&mut self) {
+    pub fn count_fresh_arrival(&mut self) {
         self.look.1 = self.look.1.saturating_sub(1);
     }
 

@@ -1,6 +1,7 @@
 //! Letting go of messages when their epoch ends or the consumer stops.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use foldhash::HashSet;
 
@@ -47,7 +48,7 @@ impl<T: Clone> Engine<T> {
 
     /// Drops the messages of these epochs that are only waiting, and returns the rest.
     fn let_go(&mut self, now: Time, ending: impl Fn(Epoch) -> bool) -> Vec<Id> {
-        let (mut idle, mut busy, mut accused) = (HashSet::default(), Vec::new(), Vec::new());
+        let (mut idle, mut busy, mut accused) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (id, slot) in self.slots.iter().filter(|(_, slot)| ending(slot.epoch) && slot.tenure != Tenure::Orphaned) {
             match slot.stage {
                 Stage::Blocked | Stage::Waiting | Stage::Ready => drop(idle.insert(id)),

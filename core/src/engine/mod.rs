@@ -2,6 +2,7 @@
 
 mod admission;
 mod attempts;
+mod blame;
 mod flow;
 mod handover;
 mod lanes;
@@ -64,6 +65,7 @@ pub(crate) struct Engine<T> {
     valve: Valve,
     running_retries: usize,
     next_hold_check: Time,
+    saw_open: bool,
     stopping: bool,
     jitter: fastrand::Rng,
     stats: Stats,
@@ -82,6 +84,7 @@ impl<T: Clone> Engine<T> {
             valve: Valve::new(rules.limits),
             running_retries: 0,
             next_hold_check: Time(0),
+            saw_open: false,
             stopping: false,
             jitter: fastrand::Rng::with_seed(rules.seed),
             stats: Stats::default(),
@@ -95,8 +98,10 @@ impl<T: Clone> Engine<T> {
             return;
         }
         self.stats.received += 1;
-        self.valve.count_arrival();
         let Waiting { attempts, delay } = delivery.waiting.unwrap_or_default();
+        if attempts.last_failure().is_none() {
+            self.valve.count_fresh_arrival();
+        }
         let id = self.slots.insert(Slot {
             record: delivery.record,
             epoch: delivery.epoch,
@@ -129,6 +134,8 @@ impl<T: Clone> Engine<T> {
             self.ready.push(id, true);
         }
         self.admit(now, gate);
+        self.store_refunds(now, gate);
+        self.requeue_to_look_further(now, gate);
         self.requeue_long_held(now);
         self.advance_handovers(now);
         if self.stopping {
@@ -166,6 +173,10 @@ impl<T: Clone> Engine<T> {
     /// Whether a free slot would find nothing to run.
     pub fn is_hungry(&self) -> bool {
         self.ready.len() == 0 && self.stats.running == 0
+    }
+
+    fn is_full(&self) -> bool {
+        self.slots.len() >= self.rules.limits.messages || self.slots.bytes() >= self.rules.limits.bytes
     }
 
     /// Queues the head of a lane, for now or for its due time.

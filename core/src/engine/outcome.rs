@@ -8,7 +8,6 @@ use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
 use crate::downstream::Gate;
 use crate::policy::backoff;
 use crate::policy::breaker::Signal;
-use crate::policy::outages::Verdict;
 use crate::time::Time;
 
 /// Keeps `retry_after(0)` from spinning.
@@ -47,20 +46,22 @@ impl<T: Clone> Engine<T> {
         self.running_retries -= usize::from(retry);
         self.stats.running -= 1;
         let previous = self.verdict(gate, id);
+        let lone = || self.ready.len() + self.timers.len() + 1 < gate.circuit.failures();
         let slot = &mut self.slots[id];
         let signal = match outcome {
             Outcome::Succeeded => Signal::Success,
             Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
+            Outcome::Failed { .. } if lone() && !gate.others_wait(self.rules.member) => Signal::LoneFailure,
             Outcome::Failed { .. } => Signal::Failure,
             _ => Signal::Neutral,
         };
-        let ended = gate.finish(now, call, signal);
+        let ended = gate.finish(now, self.rules.member, call, signal);
         match outcome {
             _ if slot.tenure == Tenure::Orphaned => drop(self.release(now, id)),
             Outcome::Cancelled => drop(self.release(now, id)),
             Outcome::Succeeded => {
                 if let Some(failed) = slot.attempts.last_failure() {
-                    gate.circuit.outages.confirm(failed);
+                    gate.circuit.confirm(failed);
                 }
                 self.stats.succeeded += 1;
                 self.ack(now, id);
@@ -81,6 +82,8 @@ impl<T: Clone> Engine<T> {
             Outcome::Failed { reason, error, unavailable } => {
                 self.stats.failed += 1;
                 slot.attempts.fail(previous, ended, gate.id, unavailable);
+                // A failure in a known outage is refunded before it is stored.
+                slot.attempts.apply(gate.circuit.outages.verdict(ended));
                 slot.due = now + backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
                 if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
                     slot.stage = Stage::Accused(Box::new(Accusation { reason, error, unavailable }));
@@ -100,55 +103,21 @@ impl<T: Clone> Engine<T> {
         }
     }
 
-    /// Dead-letters or acquits the messages whose last attempt has got its verdict.
-    pub(super) fn judge_accused(&mut self, now: Time, gate: &Gate) {
-        while let Some(&id) = self.accused.front() {
-            let verdict = self.verdict(gate, id);
-            if verdict == Verdict::Pending && self.grace_ends(gate, id).is_none_or(|end| end > now) {
-                break;
-            }
-            self.accused.pop_front();
-            let slot = &mut self.slots[id];
-            let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
-            let Accusation { reason, error, unavailable } = *accusation;
-            // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not.
-            slot.attempts.apply(if verdict == Verdict::Pending && !unavailable { Verdict::Charged } else { verdict });
-            let attempts = slot.attempts.charged();
-            if attempts >= self.rules.retry.attempts && !matches!(verdict, Verdict::Refunded { .. }) {
-                self.dead_letter(id, Cause { reason, attempts, error });
-            } else {
-                // A refund moves it back in the schedule.
-                let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
-                slot.due = slot.due.min(now + delay);
-                self.retry(now, id, error);
-            }
-        }
-    }
-
-    fn grace_ends(&self, gate: &Gate, id: Id) -> Option<Time> {
-        gate.circuit.grace_ends(self.slots[id].attempts.last_failure()?, gate.timeout)
-    }
-
-    pub(super) fn next_judgement(&self, now: Time, gate: &Gate) -> Option<Time> {
-        let &id = self.accused.front()?;
-        if self.verdict(gate, id) == Verdict::Pending { self.grace_ends(gate, id) } else { Some(now) }
-    }
-
     fn ack(&mut self, now: Time, id: Id) {
         let record = self.release(now, id);
         self.actions.commands.push(Command::Ack(record));
     }
 
-    fn dead_letter(&mut self, id: Id, cause: Cause) {
+    pub(super) fn dead_letter(&mut self, id: Id, cause: Cause) {
         let slot = &mut self.slots[id];
         slot.stage = Stage::Storing { dead: true };
         self.actions.notices.push(Notice::DeadLettering { record: slot.record.clone(), cause: cause.clone() });
         self.actions.commands.push(Command::DeadLetter(id, slot.record.clone(), cause));
     }
 
-    fn retry(&mut self, now: Time, id: Id, error: String) {
+    pub(super) fn retry(&mut self, now: Time, id: Id, error: String) {
         let slot = &self.slots[id];
-        let (attempt, delay) = (slot.attempts.spent().max(1), slot.due.since(now));
+        let (attempt, delay) = (slot.attempts.spent().clamp(1, self.rules.retry.attempts), slot.due.since(now));
         self.stats.retried += 1;
         self.actions.notices.push(Notice::Retrying { record: slot.record.clone(), attempt, delay, error });
         self.wait(now, id);

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::{Guard, Handler, Watch};
+use crate::adapter::Reason;
 use crate::dedup::{Claim, Key};
 use crate::engine::Outcome;
 use crate::{Dedup, Failure, Message};
@@ -25,7 +26,8 @@ pub(crate) async fn call_once(
     };
     let (key, store) = (Key { consumer, id: &id }, &dedup.store);
     let lease = guard.timeout + LEASE_MARGIN;
-    let token = match guard.run(watch, async { store.claim(key, lease).await.map_err(store_down) }).await? {
+    let claim = guard.run(watch, async { store.claim(key, lease).await.map_err(store_down) }).await;
+    let token = match claim.map_err(blame_store)? {
         Claim::Granted(token) => token,
         Claim::Done => return Err(Outcome::Duplicate),
         Claim::Busy => return Err(Outcome::Deferred(BUSY_WAIT)),
@@ -46,6 +48,16 @@ pub(crate) async fn call_once(
         tracing::warn!(consumer, "the dedup store did not record a success, so a duplicate of it would run");
     }
     Ok(())
+}
+
+/// A store that does not answer is as unavailable as one that refuses.
+fn blame_store(outcome: Outcome) -> Outcome {
+    match outcome {
+        Outcome::Failed { reason: reason @ Reason::Timeout, error, .. } => {
+            Outcome::Failed { reason, error: format!("the dedup store failed: {error}"), unavailable: true }
+        }
+        outcome => outcome,
+    }
 }
 
 fn store_down(error: crate::dedup::StoreError) -> Failure {

@@ -65,7 +65,7 @@ pub(crate) fn breaker(downstream: &str, from: BreakerState, to: BreakerState) {
         (BreakerState::Closed, _) => {
             tracing::warn!(downstream, "the breaker opened; consumption is paused until a probe succeeds");
         }
-        (_, BreakerState::Closed) => tracing::info!(downstream, "a probe succeeded; the breaker closed"),
+        (_, BreakerState::Closed) => tracing::info!(downstream, "the breaker closed; consumption resumes"),
         (_, BreakerState::HalfOpen) => tracing::debug!(downstream, "probing"),
         (_, BreakerState::Open) => tracing::debug!(downstream, "the probe failed"),
     }

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use super::outages::Outages;
 use super::streak::Streak;
+use super::tolerance::Tolerance;
 use crate::BreakerState;
 use crate::time::Time;
 
@@ -11,6 +12,8 @@ const QUIET: Duration = Duration::from_secs(1);
 const LONG_RUN: usize = 5;
 /// How long a last attempt waits for a verdict after the newest sign of an outage.
 const GRACE: Duration = Duration::from_secs(3);
+/// How long a run of failures may yet be an outage when it holds up the messages that would tell.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What one call says about the downstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +21,9 @@ pub(crate) enum Signal {
     Success,
     /// Counts if the call was started as a voter.
     Failure,
-    /// Counts whether or not it was.
+    /// A failure with too few other messages in hand to make a run.
+    LoneFailure,
+    /// Counts whether or not it was started as a voter.
     Unavailable,
     Neutral,
 }
@@ -59,6 +64,11 @@ pub(crate) struct Circuit {
     first_vote: Time,
     last_vote: Time,
     last_unavailable: Time,
+    /// Plain errors that voted since the last success.
+    errors: u32,
+    /// The newest call in the run that the breaker acted on. Any later one is as good as a probe.
+    run_end: Time,
+    tolerance: Tolerance,
     wait: Duration,
     pub outages: Outages,
 }
@@ -72,6 +82,9 @@ impl Circuit {
             first_vote: Time(0),
             last_vote: Time(0),
             last_unavailable: Time(0),
+            errors: 0,
+            run_end: Time(0),
+            tolerance: Tolerance::default(),
             wait: Duration::ZERO,
             outages: Outages::default(),
         }
@@ -115,11 +128,13 @@ impl Circuit {
             State::Closed => self.count(now, call, signal),
             State::Checking { canary: trial, .. } | State::HalfOpen { probe: trial } if *trial == Some(call) => {
                 match signal {
-                    Signal::Success => self.close(call),
-                    Signal::Failure | Signal::Unavailable => self.open(now),
+                    Signal::Success => self.close(now, call),
+                    Signal::LoneFailure if self.errors < self.settings.failures => self.stand_down(now),
+                    Signal::Failure | Signal::LoneFailure | Signal::Unavailable => self.open(now),
                     Signal::Neutral => *trial = None,
                 }
             }
+            _ if signal == Signal::Success && call > self.run_end => self.close(now, call),
             // The result of a call that began before the trouble is no probe.
             _ => {}
         }
@@ -128,17 +143,24 @@ impl Circuit {
     fn count(&mut self, now: Time, call: Time, signal: Signal) {
         match signal {
             Signal::Success => {
+                if call > self.outages.last_success() {
+                    self.errors = 0;
+                }
+                self.tolerance.count_success();
                 self.streak.succeed(call);
                 self.outages.succeed(call);
                 self.first_vote = now;
             }
             Signal::Neutral => self.streak.withdraw(call),
-            Signal::Failure if self.streak.contains(call) => self.vote(now, call),
+            Signal::Failure | Signal::LoneFailure if self.streak.contains(call) => {
+                self.errors = self.errors.saturating_add(1);
+                self.vote(now, call);
+            }
             Signal::Unavailable if call > self.outages.last_success() => {
                 self.last_unavailable = self.last_unavailable.max(call);
                 self.vote(now, call);
             }
-            Signal::Failure | Signal::Unavailable => {}
+            Signal::Failure | Signal::LoneFailure | Signal::Unavailable => {}
         }
     }
 
@@ -147,7 +169,8 @@ impl Circuit {
             self.first_vote = now;
         }
         self.last_vote = now;
-        if self.streak.fail(call) >= self.settings.failures as usize * LONG_RUN {
+        self.run_end = self.run_end.max(call);
+        if self.streak.fail(call) >= self.failures() * LONG_RUN * self.tolerance() as usize {
             self.state = State::Checking { since: now, canary: None };
         }
     }
@@ -158,21 +181,60 @@ impl Circuit {
         self.outages.begin();
     }
 
-    fn close(&mut self, call: Time) {
+    fn close(&mut self, now: Time, call: Time) {
         self.state = State::Closed;
         self.wait = Duration::ZERO;
         self.streak = Streak::default();
+        self.errors = 0;
+        self.tolerance.raise();
+        self.outages.end(now.max(call), false);
         self.outages.succeed(call);
     }
 
+    /// The downstream no longer says that it is unavailable, and the errors that remain would not have opened the
+    /// breaker. Staying open would let a bad message hold it for as long as no other can be tried.
+    fn stand_down(&mut self, now: Time) {
+        self.state = State::Closed;
+        self.streak = Streak::default();
+        self.last_unavailable = Time(0);
+        self.outages.end(now, true);
+    }
+
+    /// A message that failed at this time has now succeeded.
+    pub fn confirm(&mut self, failed: Time) {
+        if self.outages.confirm(failed) {
+            self.tolerance = Tolerance::default();
+        }
+    }
+
+    /// How many messages make a run.
+    pub fn failures(&self) -> usize {
+        self.settings.failures as usize
+    }
+
+    fn said_unavailable(&self) -> bool {
+        self.last_unavailable > self.outages.last_success()
+    }
+
+    fn tolerance(&self) -> u32 {
+        if self.said_unavailable() { 1 } else { self.tolerance.factor() }
+    }
+
     fn suspects_outage(&self) -> bool {
-        self.streak.failed() >= self.settings.failures as usize || self.last_unavailable > self.outages.last_success()
+        self.streak.failed() >= self.failures() || self.said_unavailable()
+    }
+
+    /// Whether a message has lately begun to fail, with no success since.
+    pub fn is_undecided(&self, now: Time) -> bool {
+        self.streak.failed() > 0 && now < self.last_vote + PATIENCE
     }
 
     /// When the passing of time next changes the state.
     pub fn next_change(&self) -> Option<Time> {
         match self.state {
-            State::Closed if self.suspects_outage() && !self.streak.has_running() => Some(self.first_vote + QUIET),
+            State::Closed if self.suspects_outage() && !self.streak.has_running() => {
+                Some(self.first_vote + (QUIET * self.tolerance()).min(self.settings.cap().max(QUIET)))
+            }
             State::Checking { since, .. } => Some(since + QUIET),
             State::Open { until } => Some(until),
             State::Closed | State::HalfOpen { .. } => None,
@@ -195,8 +257,10 @@ impl Circuit {
     }
 
     /// When a failure that has no verdict may be put down to its message; `None` while an outage is suspected.
-    pub fn grace_ends(&self, failed: Time, timeout: Duration) -> Option<Time> {
-        let undecided_calls = if self.streak.has_running() { timeout } else { Duration::ZERO };
+    /// A voter that runs, or waits for the slot of a call that hangs, is given time to bring a verdict.
+    pub fn grace_ends(&self, failed: Time, timeout: Duration, voters_wait: bool) -> Option<Time> {
+        let undecided_calls =
+            if voters_wait || self.streak.has_running() { timeout * 2 + PATIENCE } else { Duration::ZERO };
         (self.state == State::Closed && !self.suspects_outage())
             .then(|| failed.max(self.last_vote) + GRACE + undecided_calls)
     }
@@ -245,9 +309,20 @@ mod tests {
         bench.calls(&vec![S; 100_000]);
         assert_eq!(bench.calls(&[F; 24]), Admits::Any);
         assert_eq!(bench.calls(&[F]), Admits::Canary);
-        assert_eq!(bench.calls(&[S]), Admits::Any);
+        assert_eq!(bench.calls(&[S; 26]), Admits::Any);
         bench.calls(&[F; 26]);
         assert_eq!(bench.circuit.state(), Open);
+    }
+
+    #[test]
+    fn good_canaries_allow_longer_runs_of_errors_but_not_of_unavailability() {
+        let mut bench = Bench::new();
+        for run in [25, 200, 1600, 1600] {
+            assert_eq!(bench.calls(&vec![F; run - 1]), Admits::Any);
+            assert_eq!(bench.calls(&[F]), Admits::Canary);
+            bench.calls(&[S]);
+        }
+        assert_eq!(bench.calls(&[U; 25]), Admits::Canary);
     }
 
     #[test]
@@ -279,7 +354,7 @@ mod tests {
                 assert_eq!(bench.wait(seconds * 1000 - 1), Admits::Nothing);
                 assert_eq!(bench.wait(1), Admits::Probe);
             }
-            bench.calls(&[S]);
+            bench.calls(&[S; 26]);
             assert_eq!(bench.circuit.state(), Closed);
         }
     }

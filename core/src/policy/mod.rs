@@ -5,3 +5,4 @@ pub(crate) mod breaker;
 pub(crate) mod outages;
 pub(crate) mod rate;
 mod streak;
+mod tolerance;

@@ -39,12 +39,9 @@ impl Outages {
 
     pub fn succeed(&mut self, started: Time) {
         self.last_success = self.last_success.max(started);
-        if let Some(outage) = self.outages.back_mut() {
-            outage.until.get_or_insert(started);
-        }
     }
 
-    /// Declares everything since the last success an outage, until the next one.
+    /// Declares everything since the last success an outage, until it is ended.
     pub fn begin(&mut self) {
         if self.outages.back().is_some_and(|outage| outage.until.is_none()) {
             return;
@@ -55,11 +52,16 @@ impl Outages {
         self.outages.push_back(Outage { after: self.last_success, until: None, confirmed: false });
     }
 
-    /// A message that failed at this time has now succeeded.
-    pub fn confirm(&mut self, failed: Time) {
-        if let Some(index) = self.find(failed) {
-            self.outages[index].confirmed = true;
+    /// Ends the outage, if there is one. It is `confirmed` if it is already known to have been real.
+    pub fn end(&mut self, now: Time, confirmed: bool) {
+        if let Some(outage) = self.outages.back_mut().filter(|outage| outage.until.is_none()) {
+            (outage.until, outage.confirmed) = (Some(now), confirmed);
         }
+    }
+
+    /// A message that failed at this time has now succeeded. Says whether that was in an outage.
+    pub fn confirm(&mut self, failed: Time) -> bool {
+        self.find(failed).inspect(|&index| self.outages[index].confirmed = true).is_some()
     }
 
     /// The time by which to judge a failed call: its end, unless it hung on from an outage that is over.
@@ -92,6 +94,7 @@ mod tests {
         assert_eq!([5, 15].map(|at| outages.verdict(Time(at))), [Verdict::Charged, Verdict::Pending]);
         outages.begin();
         assert_eq!(outages.verdict(Time(15)), Verdict::Refunded { doubtful: false });
+        outages.end(Time(30), false);
         outages.succeed(Time(30));
         assert_eq!(outages.verdict(Time(15)), Verdict::Refunded { doubtful: true });
         outages.confirm(Time(20));
@@ -103,7 +106,7 @@ mod tests {
     fn a_call_that_hung_through_the_recovery_is_refunded() {
         let mut outages = Outages::default();
         outages.begin();
-        outages.succeed(Time(30));
+        outages.end(Time(30), false);
         outages.succeed(Time(60));
         assert!(matches!(outages.verdict(outages.date_failure(Time(20), Time(50))), Verdict::Refunded { .. }));
         assert_eq!(outages.verdict(outages.date_failure(Time(40), Time(50))), Verdict::Charged);

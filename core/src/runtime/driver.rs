@@ -21,6 +21,8 @@ use crate::time::Time;
 use crate::{Consumer, Error, Monitor, Order, Phase, Stats};
 
 const METRICS_INTERVAL: Duration = Duration::from_millis(250);
+/// An adapter's problems do not wake the driver, so it publishes this often even when idle.
+const IDLE_METRICS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Runs a consumer until the sender of `stop` is dropped.
 pub(super) async fn run<S: Source>(
@@ -52,7 +54,7 @@ pub(super) async fn run<S: Source>(
         alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
         alarm_at: Time(u64::MAX),
         metrics: Metrics::new(&name, &downstream.name),
-        metrics_due: Time(0),
+        published: Time(0),
         log: Log::default(),
         close_by: None,
         seat,
@@ -106,7 +108,7 @@ struct Driver<R: Record, H> {
     alarm_at: Time,
     monitor: Monitor,
     metrics: Metrics,
-    metrics_due: Time,
+    published: Time,
     log: Log,
     close_by: Option<Time>,
 }
@@ -151,11 +153,14 @@ impl<R: Record, H: Handler> Driver<R, H> {
         for notice in engine.actions.notices.drain(..) {
             self.log.notice(now, &self.name, notice);
         }
-        if self.metrics_due <= now {
-            self.metrics_due = now + METRICS_INTERVAL;
+        let interval = if self.published + METRICS_INTERVAL <= now {
+            self.published = now;
             self.metrics.publish(&self.monitor.status());
-        }
-        self.set_alarm(now, wake.into_iter().chain(self.close_by).fold(self.metrics_due, Time::min), cx);
+            IDLE_METRICS_INTERVAL
+        } else {
+            METRICS_INTERVAL
+        };
+        self.set_alarm(now, wake.into_iter().chain(self.close_by).fold(self.published + interval, Time::min), cx);
     }
 
     /// An alarm that rings early only costs a turn, so it is moved only to ring sooner.

@@ -1,0 +1,88 @@
+//! Deciding whether failures were the fault of a message or of its downstream.
+
+use super::slots::{Accusation, Stage};
+use super::{Engine, Id};
+use crate::BreakerState;
+use crate::adapter::{Cause, Command, Waiting, WaitsIn};
+use crate::downstream::Gate;
+use crate::policy::backoff;
+use crate::policy::breaker::PATIENCE;
+use crate::policy::outages::Verdict;
+use crate::time::Time;
+
+impl<T: Clone> Engine<T> {
+    /// Dead-letters or acquits the messages whose last attempt has got its verdict.
+    pub(super) fn judge_accused(&mut self, now: Time, gate: &Gate) {
+        while self.next_judgement(now, gate).is_some_and(|at| at <= now)
+            && let Some(id) = self.accused.pop_front()
+        {
+            let verdict = self.verdict(gate, id);
+            let in_doubt = self.holds_up_a_backlog(gate, id) && gate.circuit.is_undecided(now);
+            let slot = &mut self.slots[id];
+            let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
+            let Accusation { reason, error, unavailable } = *accusation;
+            let guilty = match verdict {
+                // The first success after several failures may be a recovery, which one more call will show.
+                Verdict::Charged => slot.attempts.pending() <= 1,
+                // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not.
+                Verdict::Pending => !unavailable && !in_doubt,
+                Verdict::Refunded { .. } => false,
+            };
+            if guilty {
+                self.dead_letter(id, Cause { reason, attempts: self.rules.retry.attempts, error });
+            } else {
+                slot.attempts.apply(verdict);
+                if matches!(verdict, Verdict::Refunded { .. }) {
+                    // A refund moves it back in the schedule.
+                    let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
+                    slot.due = slot.due.min(now + delay);
+                } else if verdict == Verdict::Pending && in_doubt && self.rules.waits_in != WaitsIn::Engine {
+                    // It leaves its room in the buffer to messages that have not been tried.
+                    slot.due = slot.due.max(now + PATIENCE);
+                }
+                self.retry(now, id, error);
+            }
+        }
+    }
+
+    /// Whether the queue is quiet only because this message keeps others from being tried.
+    fn holds_up_a_backlog(&self, gate: &Gate, id: Id) -> bool {
+        self.is_full() || (self.slots[id].next.is_some() && self.slots.len() >= gate.circuit.failures())
+    }
+
+    pub(super) fn next_judgement(&self, now: Time, gate: &Gate) -> Option<Time> {
+        let &id = self.accused.front()?;
+        match self.slots[id].attempts.last_failure() {
+            Some(failed) if self.verdict(gate, id) == Verdict::Pending => {
+                let voters_wait = self.ready.has_fresh() || gate.others_wait(self.rules.member);
+                gate.circuit.grace_ends(failed, gate.timeout, voters_wait)
+            }
+            _ => Some(now),
+        }
+    }
+
+    /// When the breaker opens, stores the refunds for the failures that led to it. A message's next owner could not
+    /// know that they were an outage.
+    pub(super) fn store_refunds(&mut self, now: Time, gate: &Gate) {
+        let open = gate.circuit.state() != BreakerState::Closed;
+        let was_open = std::mem::replace(&mut self.saw_open, open);
+        if was_open || !open || self.rules.waits_in != WaitsIn::Engine {
+            return;
+        }
+        let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::Waiting | Stage::Ready));
+        let pending: Vec<Id> = waiting.filter(|(_, slot)| slot.attempts.pending() > 0).map(|(id, _)| id).collect();
+        for id in pending {
+            if let verdict @ Verdict::Refunded { .. } = self.verdict(gate, id) {
+                let slot = &mut self.slots[id];
+                slot.attempts.apply(verdict);
+                let waiting = Waiting { attempts: slot.attempts, delay: slot.due.since(now) };
+                self.actions.commands.push(Command::Checkpoint(slot.record.clone(), waiting));
+            }
+        }
+    }
+
+    /// The verdict on a message's last failure.
+    pub(super) fn verdict(&self, gate: &Gate, id: Id) -> Verdict {
+        self.slots[id].attempts.last_failure().map_or(Verdict::Pending, |failed| gate.circuit.outages.verdict(failed))
+    }
+}

@@ -1,0 +1,236 @@
+//! Turns a seed into settings, traffic and mishaps.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+use steadfast::{Buffer, Retry};
+
+use crate::rig::{Mode, ms, secs};
+
+/// Traffic and mishaps begin within this time.
+pub const LENGTH: Duration = secs(40);
+
+/// What may go wrong in a run, which decides the checkers that apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weather {
+    /// A few failures, with capacity to spare.
+    Calm,
+    /// One long outage among healthy messages.
+    Outage,
+    Storm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Behaviour {
+    Healthy,
+    FailsOnce,
+    DefersOnce(Duration),
+    Errs,
+    Hangs,
+    Panics,
+    Rejected,
+}
+
+impl Behaviour {
+    pub fn is_poison(self) -> bool {
+        matches!(self, Self::Errs | Self::Hangs | Self::Panics | Self::Rejected)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    Errors,
+    Unavailable,
+    Hanging,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    Rebalance,
+    Disconnect,
+    Stop { down_for: Duration },
+    Crash { down_for: Duration },
+}
+
+#[derive(Clone, Debug)]
+pub struct Arrival {
+    pub at: Duration,
+    pub key: Option<usize>,
+    pub behaviour: Behaviour,
+    pub latency: Duration,
+    pub padding: usize,
+    /// The index of the arrival that it duplicates, or its own.
+    pub id: usize,
+}
+
+#[derive(Debug)]
+pub struct Settings {
+    pub weather: Weather,
+    pub mode: Mode,
+    pub concurrency: usize,
+    pub rate: Option<f64>,
+    pub timeout: Duration,
+    pub grace: Duration,
+    pub attempts: u32,
+    pub retry: Retry,
+    pub buffer: Buffer,
+    pub dedup: bool,
+    /// Order or a small buffer can keep every other message from being tried while a few fail.
+    pub cramped: bool,
+    /// Healthy messages without a key arrive all the while, so the queue is never quiet.
+    pub busy: bool,
+    /// Another consumer, of healthy messages, shares the downstream.
+    pub neighbour: bool,
+    pub outages: Vec<(Range<Duration>, Symptom)>,
+    pub mishaps: Vec<(Duration, Mishap)>,
+}
+
+pub struct Plan {
+    pub settings: Settings,
+    pub arrivals: Vec<Arrival>,
+}
+
+fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+    options[rng.usize(..options.len())]
+}
+
+fn moment(rng: &mut Rng) -> Duration {
+    ms(rng.u64(..LENGTH.as_millis() as u64))
+}
+
+impl Plan {
+    pub fn new(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let settings = Settings::new(rng);
+        let mut arrivals = traffic(rng, &settings);
+        spoil(rng, &settings, &mut arrivals);
+        for index in 0..arrivals.len() {
+            let original = rng.usize(index.saturating_sub(5)..=index);
+            let healthy = [original, index].iter().all(|&n| arrivals[n].behaviour == Behaviour::Healthy);
+            arrivals[index].id = index;
+            if settings.dedup && healthy && rng.u8(..10) == 0 {
+                arrivals[index].id = arrivals[original].id;
+            }
+        }
+        Self { settings, arrivals }
+    }
+}
+
+impl Settings {
+    fn new(rng: &mut Rng) -> Self {
+        let weather = pick(rng, &[Weather::Calm, Weather::Outage, Weather::Storm, Weather::Storm, Weather::Storm]);
+        let mode = pick(rng, &[Mode::Keyed, Mode::Keyed, Mode::Unordered, Mode::Queue, Mode::Queue, Mode::Partitioned]);
+        let small = match rng.u8(..6) {
+            _ if weather == Weather::Calm => None,
+            0 => Some(Buffer::default().messages(pick(rng, &[1, 2, 7, 40]))),
+            1 => Some(Buffer::default().bytes(pick(rng, &[1024, 8192]))),
+            _ => None,
+        };
+        let attempts = pick(rng, &[1, 2, 3, 3, 5]);
+        let delay = ms(pick(rng, &[10, 200, 1000]));
+        let cramped = mode == Mode::Partitioned || (small.is_some() && mode != Mode::Queue);
+        let calm = weather == Weather::Calm;
+        Self {
+            weather,
+            mode,
+            concurrency: if calm { 1000 } else { pick(rng, &[1, 2, 8, 64]) },
+            rate: (!calm && rng.u8(..5) == 0).then(|| pick(rng, &[20.0, 500.0])),
+            timeout: secs(pick(rng, &[1, 3])),
+            grace: ms(pick(rng, &[20, 5000])),
+            attempts,
+            retry: Retry::exponential(delay).attempts(attempts).jitter(pick(rng, &[0.0, 0.25])),
+            buffer: small.unwrap_or_default(),
+            dedup: rng.u8(..3) == 0,
+            cramped,
+            busy: weather == Weather::Outage || rng.bool(),
+            neighbour: weather == Weather::Storm && rng.u8(..4) == 0,
+            outages: outages(rng, weather, cramped),
+            mishaps: if weather == Weather::Storm { mishaps(rng) } else { Vec::new() },
+        }
+    }
+
+    pub fn outages_say_so(&self) -> bool {
+        self.outages.iter().all(|(_, symptom)| *symptom == Symptom::Unavailable)
+    }
+}
+
+fn outages(rng: &mut Rng, weather: Weather, cramped: bool) -> Vec<(Range<Duration>, Symptom)> {
+    let (count, lengths): (_, &[u64]) = match weather {
+        Weather::Calm => (0, &[]),
+        Weather::Outage => (1, &[30_000, 200_000]),
+        Weather::Storm => (rng.usize(..3), &[100, 800, 3000, 12_000, 90_000]),
+    };
+    let mut outage = || {
+        let start = moment(rng) / 2;
+        let symptom = pick(rng, &[Symptom::Errors, Symptom::Unavailable, Symptom::Hanging]);
+        let symptom = if cramped && weather == Weather::Outage { Symptom::Unavailable } else { symptom };
+        (start..start + ms(pick(rng, lengths)), symptom)
+    };
+    (0..count).map(|_| outage()).collect()
+}
+
+fn mishaps(rng: &mut Rng) -> Vec<(Duration, Mishap)> {
+    let kinds = pick(rng, &[2, 4]);
+    let mut mishaps = Vec::new();
+    for _ in 0..pick(rng, &[0, 2, 10]) {
+        let down_for = ms(pick(rng, &[0, 100, 5000]));
+        let all = [Mishap::Rebalance, Mishap::Stop { down_for }, Mishap::Disconnect, Mishap::Crash { down_for }];
+        mishaps.push((moment(rng), pick(rng, &all[..kinds])));
+    }
+    mishaps.sort_by_key(|(at, _)| *at);
+    mishaps
+}
+
+fn traffic(rng: &mut Rng, settings: &Settings) -> Vec<Arrival> {
+    let (keys, hot_share) = (pick(rng, &[1, 3, 20, 1000]), pick(rng, &[0.0, 0.6]));
+    let slowest = pick(rng, &[0, 20, 300]);
+    let mut times = Vec::new();
+    for _ in 0..rng.usize(1..5) {
+        // Starting just before a mishap puts calls in its way.
+        let before_mishap = rng.choice(&settings.mishaps).map(|(at, _)| at.saturating_sub(ms(30)));
+        let start = before_mishap.unwrap_or_else(|| moment(rng));
+        let gap = ms(pick(rng, &[0, 0, 5, 200]));
+        times.extend((0..pick(rng, &[1, 10, 80])).map(|n| (start + gap * n, true)));
+    }
+    if settings.busy {
+        let end = settings.outages.iter().map(|(span, _)| span.start + secs(15)).fold(LENGTH, Duration::max);
+        times.extend((0..).map(|n| ms(250) * n).take_while(|&at| at < end).map(|at| (at, false)));
+    }
+    times.sort_unstable();
+    let arrival = |(at, keyed): (Duration, bool)| Arrival {
+        at,
+        key: keyed.then(|| if rng.f64() < hot_share { 0 } else { rng.usize(..keys) }),
+        behaviour: Behaviour::Healthy,
+        latency: ms(rng.u64(..=slowest)),
+        padding: pick(rng, &[0, 0, 0, 100, 1500]),
+        id: 0,
+    };
+    times.into_iter().map(arrival).collect()
+}
+
+/// Makes some of the messages with keys misbehave, singly or in a run.
+fn spoil(rng: &mut Rng, settings: &Settings, arrivals: &mut [Arrival]) {
+    use Behaviour::{DefersOnce, Errs, FailsOnce, Hangs, Panics, Rejected};
+    let count = match settings.weather {
+        Weather::Calm => 4,
+        Weather::Outage => 0,
+        Weather::Storm => pick(rng, &[0, 3, 15, 60]),
+    };
+    // Poison that fills a cramped consumer cannot be told from an outage.
+    let mut lasting = if !settings.cramped { count } else { 2 * usize::from(settings.outages_say_so()) };
+    let mut keyed: Vec<_> = arrivals.iter_mut().filter(|arrival| arrival.key.is_some()).collect();
+    if rng.bool() {
+        rng.shuffle(&mut keyed);
+    }
+    for arrival in keyed.into_iter().take(count) {
+        let deferral = DefersOnce(ms(pick(rng, &[10, 700, 20_000])));
+        let all = [deferral, Rejected, FailsOnce, Errs, Errs, Hangs, Panics];
+        let kinds = if lasting > 0 { 7 } else { 2 + usize::from(settings.attempts > 1) };
+        arrival.behaviour = match pick(rng, &all[..kinds]) {
+            FailsOnce if settings.attempts == 1 => Errs,
+            behaviour => behaviour,
+        };
+        lasting -= usize::from(matches!(arrival.behaviour, Errs | Hangs | Panics));
+    }
+}
