@@ -1,0 +1,73 @@
+//! `steadfast run` as a child process.
+
+use std::fs::{self, File};
+use std::process::{Child, Command};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use steadfast_tests::eventually;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+pub struct Steadfast {
+    child: Child,
+    folder: TempDir,
+}
+
+impl Steadfast {
+    /// Runs this config, with an admin server on a free port.
+    pub fn run(config: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("steadfast.toml");
+        fs::write(&path, format!("admin = {{ listen = \"127.0.0.1:0\" }}\n{config}")).unwrap();
+        let log = File::create(folder.path().join("log")).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_steadfast"));
+        command.arg("run").arg(path).env_remove("RUST_LOG").env_remove("CLICOLOR_FORCE").stderr(log);
+        Self { child: command.spawn().unwrap(), folder }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap()).into_owned()
+    }
+
+    /// Waits until the admin server's response, status line included, holds `text`.
+    pub async fn shows(&self, path: &str, text: &str) -> String {
+        let address = || Some(self.log().split_once("/readyz at http://")?.1.split_once('\n')?.0.to_owned());
+        eventually("the admin server listens", async || address().is_some()).await;
+        let mut response = String::new();
+        eventually(&format!("{path} shows `{text}`"), async || {
+            let mut stream = TcpStream::connect(address().unwrap()).await.unwrap();
+            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            response.clear();
+            stream.read_to_string(&mut response).await.unwrap();
+            response.contains(text)
+        })
+        .await;
+        response
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id().try_into().unwrap()), signal).unwrap();
+    }
+
+    pub async fn exit_code(&mut self) -> Option<i32> {
+        eventually("the process exits", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap().code()
+    }
+
+    pub async fn stop(mut self) {
+        self.signal(Signal::SIGTERM);
+        assert_eq!(self.exit_code().await, Some(0));
+    }
+}
+
+impl Drop for Steadfast {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("steadfast's log:\n{}", self.log());
+        }
+    }
+}

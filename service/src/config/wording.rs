@@ -1,0 +1,63 @@
+//! Rewords the parser's and serde's errors, to give a remedy and to leave out the value, which may be a secret.
+
+use super::Mistake;
+
+pub(super) fn syntax(message: &str, line: &str) -> String {
+    let remedy = line.chars().find_map(mistyped).unwrap_or(if message.contains("duplicate") {
+        "give each key and table once"
+    } else {
+        "write key = value, with text, durations and sizes in \"quotes\", and close each quote and bracket"
+    });
+    format!("is not valid TOML ({message}); {remedy}")
+}
+
+/// Characters that pasting or saving brings in, for which the parser's message alone would puzzle.
+fn mistyped(character: char) -> Option<&'static str> {
+    Some(match character {
+        '“' | '”' | '„' | '‘' | '’' | '«' | '»' => "replace the curly quotes with straight ones (\")",
+        '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{2060}' | '\u{3000}' => {
+            "the line holds a non-breaking or invisible space; type it again with plain spaces"
+        }
+        '`' => "remove the backticks or the Markdown fence; text goes in straight quotes (\")",
+        '\0' => "the file holds NUL bytes, as UTF-16 does; save it as UTF-8",
+        '\r' => "the file's lines end in CR alone; save it with LF or CRLF",
+        _ => return None,
+    })
+}
+
+pub(super) fn mismatch(mut path: Vec<String>, message: &str) -> Mistake {
+    // The last one, since the value that comes before may hold these words too.
+    let expected = message.rsplit_once(", expected ").map(|(_, expected)| in_toml_terms(expected));
+    let problem = if let Some(field) = message.strip_prefix("missing field ") {
+        path.push(field.trim_matches('`').to_owned());
+        "is missing; add it".to_owned()
+    } else if matches!(&path[..], [.., kafka, properties, _] if kafka == "kafka" && properties == "properties") {
+        r#"has the wrong type; quote both the name and the value, as in "session.timeout.ms" = "45000""#.to_owned()
+    } else if let Some(expected) = expected {
+        if message.starts_with("unknown field") {
+            format!("is not a known key; use {expected}")
+        } else if message.starts_with("invalid type") {
+            format!("has the wrong type; use {expected}")
+        } else {
+            format!("is not a valid value; use {expected}")
+        }
+    } else if path.last().is_some_and(|key| key == "order") {
+        "has the wrong type; use \"key\", \"partition\" or \"none\"".to_owned()
+    } else {
+        format!("is not valid: {message}")
+    };
+    Mistake { path, problem }
+}
+
+fn in_toml_terms(expected: &str) -> &str {
+    match expected {
+        "u8" | "u16" | "u32" | "u64" | "usize" => "a positive whole number in range, without quotes",
+        "f32" | "f64" => "a number, without quotes",
+        "a string" => "text in quotes",
+        "a sequence" => "a list, such as [\"orders\"]",
+        "a map" => "a table",
+        "a duration" => "a duration in quotes, such as \"500ms\", \"30s\" or \"5m\"",
+        size if size.contains("byte size") => "a size, such as \"32MiB\"",
+        other => other,
+    }
+}

@@ -1,0 +1,175 @@
+//! Config files: what is accepted, and what each mistake is told.
+
+#![cfg(test)]
+
+use steadfast_service::{Config, ConfigError};
+
+const HEADING: &str = "[consumers.billing]";
+const KAFKA: &str = r#"kafka = { brokers = "127.0.0.1:9092", topics = ["orders"] }"#;
+const AMQP: &str = r#"amqp = { url = "amqp://guest:hunter2@127.0.0.1:5672", queue = "orders" }"#;
+const HTTP: &str = r#"http = { url = "http://me:hunter2@127.0.0.1:8080/orders?token=hunter2" }"#;
+
+#[track_caller]
+fn assert_refused(lines: &[&str], line: usize, key: &str, remedy: &str) {
+    let Err(error) = Config::parse(&lines.join("\n")) else { panic!("accepted: {lines:?}") };
+    assert_eq!((error.line(), error.key().unwrap_or_default()), (Some(line), key), "{error}");
+    assert!(error.to_string().contains(remedy), "{error}");
+    assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+}
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("steadfast.toml");
+    std::fs::write(&path, bytes).unwrap();
+    Config::load(path)
+}
+
+#[test]
+fn the_samples_in_the_docs_are_valid() {
+    let page = include_str!("../../docs/binary.md");
+    let samples: Vec<_> = page.split("```toml").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+    assert!(samples.len() >= 2);
+    for sample in samples {
+        Config::parse(sample).unwrap();
+    }
+}
+
+#[test]
+fn the_summary_has_no_secrets() {
+    let config = Config::parse(&["[admin]", HEADING, AMQP, HTTP].join("\n")).unwrap();
+    assert_eq!(
+        config.to_string(),
+        "consumer billing: amqp orders -> POST http://127.0.0.1:8080/orders\nadmin server: http://127.0.0.1:9464"
+    );
+    assert!(!format!("{config:?}").contains("hunter2"));
+}
+
+#[test]
+fn a_bad_consumer_setting_gets_its_line_key_and_remedy() {
+    for (setting, key, remedy) in [
+        ("retries = 3", "retries", "`retry`"),
+        ("retry = { atempts = 3 }", "retry.atempts", "`attempts`"),
+        ("retry = { attempts = 0 }", "retry.attempts", "from 1"),
+        ("retry = { attempts = -1 }", "retry.attempts", "whole number"),
+        (r#"retry = { attempts = "hunter2, expected hunter2" }"#, "retry.attempts", "without quotes"),
+        ("retry = { delay = 5 }", "retry.delay", "\"30s\""),
+        (r#"retry = { delay = "soon" }"#, "retry.delay", "\"30s\""),
+        ("retry = { delay = 5s }", "retry.delay", "quotes"),
+        (r#"retry = { delay = "2s", max_delay = "1s" }"#, "retry.max_delay", "2s or more"),
+        ("retry = { jitter = nan }", "retry.jitter", "0.0 to 1.0"),
+        ("retry = 3", "retry", "a table such as"),
+        (r#"order = "hunter2""#, "order", "`partition`"),
+        ("order = true", "order", "\"partition\""),
+        ("order = “key”", "order", "curly quotes"),
+        (r#"grace = "0s""#, "grace", "from 1ms"),
+        (r#"buffer = { bytes = "1B" }"#, "buffer.bytes", "from 1024"),
+        (r#"buffer = { bytes = "lots" }"#, "buffer.bytes", "MiB"),
+        ("buffer = { bytes = true }", "buffer.bytes", "MiB"),
+        (r#"downstream = "payments""#, "downstream", "[downstreams.NAME]"),
+        ("dedup = {}", "dedup.header", "is missing"),
+        (r#"dedup = { header = "" }"#, "dedup.header", "event-id"),
+        (r#"dedup = { header = "id", store = "redis://:hunter2@db" }"#, "dedup.store", "\"memory\""),
+        (r#"dedup = { header = "id", ttl = "0s" }"#, "dedup.ttl", "from 1ms"),
+        (r#"dedup = { header = "id", max_bytes = 64 }"#, "dedup.max_bytes", "64MiB"),
+        (AMQP, "amqp", "remove one"),
+    ] {
+        assert_refused(&[HEADING, KAFKA, HTTP, setting], 4, &format!("consumers.billing.{key}"), remedy);
+    }
+}
+
+#[test]
+fn a_bad_source_is_refused_without_its_secrets() {
+    for (source, key, remedy) in [
+        (r#"amqp = "amqp://guest:hunter2@db""#, "amqp", "wrong type"),
+        (r#"amqp = { url = amqp://guest:hunter2@db, queue = "q" }"#, "amqp.url", "quotes"),
+        (r#"amqp = { url = "ampq://guest:hunter2@db", queue = "q" }"#, "amqp.url", "amqp://"),
+        (r#"amqp = { url = "amqp://guest:hunter2@db" }"#, "amqp.queue", "is missing"),
+        (r#"kafka = { brokers = "db:9092", topics = [] }"#, "kafka.topics", "topic"),
+        (r#"kafka = { brokers = "db:9092", topics = "orders" }"#, "kafka.topics", "a list"),
+        (r#"kafka.properties = { sasl.password = "hunter2" }"#, "kafka.properties.sasl", "quote both"),
+        (
+            r#"kafka = { brokers = "db:9092", topics = ["t"], properties = { "sasl.pasword" = "hunter2" } }"#,
+            r#"kafka.properties."sasl.pasword""#,
+            "",
+        ),
+    ] {
+        assert_refused(&[HEADING, HTTP, source], 3, &format!("consumers.billing.{key}"), remedy);
+    }
+    assert_refused(&[HEADING, HTTP, AMQP, r#"order = "key""#], 4, "consumers.billing.order", "\"none\"");
+}
+
+#[test]
+fn a_bad_url_is_refused_without_being_repeated() {
+    for (url, remedy) in [
+        ("localhost:8080/orders?token=hunter2", "must start with http://"),
+        ("ftp://me:hunter2@localhost", "must start with http://"),
+        ("http://", "empty host"),
+        ("http://me:hunter2@localhost:99999", "port"),
+        ("http://me:hunter2/x@localhost", "percent-encode"),
+        ("http://me:hunter2@localhost/new orders", "percent-encode"),
+    ] {
+        let http = format!("http = {{ url = \"{url}\" }}");
+        assert_refused(&[HEADING, KAFKA, &http], 3, "consumers.billing.http.url", remedy);
+    }
+}
+
+#[test]
+fn what_is_missing_is_reported_at_its_table() {
+    assert_refused(&["", HEADING, HTTP], 2, "consumers.billing", "add kafka =");
+    assert_refused(&["", HEADING, KAFKA], 2, "consumers.billing.http", "add a line");
+    assert_refused(&["[consumers]"], 1, "consumers", "[consumers.billing]");
+    assert_eq!(Config::parse("").unwrap_err().key(), Some("consumers"));
+}
+
+#[test]
+fn other_tables_are_checked_too() {
+    assert_refused(&["[admin]", r#"listen = "9464""#], 2, "admin.listen", "127.0.0.1:9464");
+    assert_refused(&["[consumer.billing]"], 1, "consumer", "`consumers`");
+    assert_refused(&["[downstreams.pay]", "", "concurrency = 0"], 3, "downstreams.pay.concurrency", "from 1");
+    assert_refused(
+        &[r#"[downstreams."a.b".breaker]"#, "failures = 0"],
+        2,
+        r#"downstreams."a.b".breaker.failures"#,
+        "1",
+    );
+    let misspelt = ["[downstreams.payments]", HEADING, KAFKA, HTTP, r#"downstream = "payment""#];
+    assert_refused(&misspelt, 5, "consumers.billing.downstream", "use \"payments\"");
+    assert_refused(&[HEADING, KAFKA, HTTP, HEADING], 4, "", "once");
+}
+
+#[test]
+fn control_characters_in_a_name_are_escaped() {
+    let error = Config::parse(&[r#"[consumers."\u001b[2J\n"]"#, KAFKA, HTTP].join("\n")).unwrap_err().to_string();
+    assert!(error.contains("printable") && !error.contains(char::is_control), "{error:?}");
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same_or_is_told_why_not() {
+    let clean = [HEADING, KAFKA, HTTP, ""].join("\n");
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    assert_eq!(load(&windows).unwrap().to_string(), load(&clean).unwrap().to_string());
+    for text in [&windows, &clean] {
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let error = load(utf16).unwrap_err().to_string();
+        assert!(error.contains("steadfast.toml, line 1") && error.contains("as UTF-8"), "{error}");
+    }
+}
+
+#[test]
+fn huge_and_deeply_nested_files_are_refused() {
+    assert!(load("#".repeat(2 << 20)).unwrap_err().to_string().contains("larger than 1 MiB"));
+    load(format!("a = {}", "[".repeat(100_000))).unwrap_err();
+    load(format!("a = {}", "{ a = ".repeat(100_000))).unwrap_err();
+    load(format!("{}a = 1", "a.".repeat(100_000))).unwrap_err();
+}
+
+#[test]
+fn no_cut_or_damaged_file_causes_a_panic() {
+    let text = [HEADING, KAFKA, "# café", HTTP, r#"retry = { delay = "1s" }"#].join("\n");
+    for (at, _) in text.char_indices() {
+        let _ = Config::parse(&text[..at]);
+        for stray in ["\"", "é", "\n", "\\", "]"] {
+            let _ = Config::parse(&[&text[..at], stray, &text[at..]].concat());
+        }
+    }
+}
