@@ -1,2 +1,143 @@
-//! x
-fn main() {}
+//! Steadfast beside the bare clients, on real brokers: `scripts/bench`.
+
+mod amqp;
+mod kafka;
+mod report;
+mod tally;
+mod workload;
+
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use report::Row;
+use steadfast::adapter::Source;
+use steadfast::{Consumer, Message};
+use tally::{Measurement, Tally};
+use workload::{Keys, Workload};
+
+/// Drains a backlog with a no-op handler, through the bare client and through Steadfast with its defaults.
+#[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    child: Option<Child>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+struct Options {
+    /// Which sources to measure; all by default.
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Setup>,
+    /// Runs of each contender. They alternate, and the medians are reported.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// Bytes in each message.
+    #[arg(long, default_value_t = 256)]
+    payload: usize,
+    /// Messages in each run; by default 3,000,000 on Kafka and 300,000 on RabbitMQ.
+    #[arg(long, value_parser = clap::value_parser!(u32).range(100..))]
+    messages: Option<u32>,
+}
+
+#[derive(Subcommand)]
+enum Child {
+    /// One run, in a process of its own so that its CPU and memory are its own.
+    #[command(hide = true)]
+    Consume { setup: Setup, contender: Contender, source: String, run: u32, messages: u32 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Setup {
+    KafkaUniform,
+    KafkaZipf,
+    RabbitmqClassic,
+    RabbitmqQuorum,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Contender {
+    Bare,
+    Steadfast,
+}
+
+impl Setup {
+    fn is_kafka(self) -> bool {
+        matches!(self, Self::KafkaUniform | Self::KafkaZipf)
+    }
+}
+
+fn name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+fn address(variable: &str) -> Result<String> {
+    std::env::var(variable).with_context(|| format!("{variable} is not set; run the benchmark with scripts/bench"))
+}
+
+#[tokio::main]
+async fn main() -> Result<ExitCode> {
+    let Cli { child, options } = Cli::parse();
+    if let Some(Child::Consume { setup, contender, source, run, messages }) = child {
+        let tally = Tally::leak(messages);
+        match (setup.is_kafka(), contender) {
+            (true, Contender::Bare) => kafka::bare(&source, run, tally)?,
+            (true, Contender::Steadfast) => steadfast(kafka::source(&source, run)?, tally).await?,
+            (false, Contender::Bare) => tokio::spawn(amqp::bare(source, tally)).await??,
+            (false, Contender::Steadfast) => steadfast(amqp::source(&source)?, tally).await?,
+        }
+        println!("{}", tally.measurement()?);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut rows = Vec::new();
+    for &setup in Setup::value_variants().iter().filter(|setup| options.only.is_empty() || options.only.contains(setup))
+    {
+        rows.push(measure(setup, &options).await?);
+    }
+    Ok(if report::print(&rows) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn measure(setup: Setup, options: &Options) -> Result<Row> {
+    let source = format!("bench-{}-{}", name(&setup), std::process::id());
+    let workload = Workload {
+        messages: options.messages.unwrap_or(if setup.is_kafka() { 3_000_000 } else { 300_000 }),
+        payload: options.payload,
+        keys: if setup == Setup::KafkaZipf { Keys::Zipf } else { Keys::Uniform },
+    };
+    if setup.is_kafka() {
+        kafka::fill(&source, &workload).await?;
+    }
+    let mut row = Row { name: name(&setup), is_kafka: setup.is_kafka(), bare: Vec::new(), steadfast: Vec::new() };
+    for run in 0..options.runs {
+        for (contender, results) in [(Contender::Bare, &mut row.bare), (Contender::Steadfast, &mut row.steadfast)] {
+            if !setup.is_kafka() {
+                amqp::fill(&source, setup == Setup::RabbitmqQuorum, &workload).await?;
+            }
+            let arguments =
+                [name(&setup), name(&contender), source.clone(), run.to_string(), workload.messages.to_string()];
+            let output = Command::new(std::env::current_exe()?).arg("consume").args(arguments).output()?;
+            ensure!(output.status.success(), "a run failed: {}", String::from_utf8_lossy(&output.stderr));
+            let result: Measurement = std::str::from_utf8(&output.stdout)?.parse()?;
+            eprintln!("{} {contender:?}: {result:.2?}", row.name);
+            results.push(result);
+        }
+    }
+    if setup.is_kafka() {
+        kafka::remove(&source).await?
+    } else {
+        amqp::remove(&source).await?
+    }
+    Ok(row)
+}
+
+async fn steadfast(source: impl Source, tally: &'static Tally) -> Result<()> {
+    metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
+    let handler = move |message: Message| async move {
+        tally.count(message.payload());
+        Ok(())
+    };
+    Consumer::new("bench", source).raw(handler).run_until(tally.completed()).await?;
+    Ok(())
+}

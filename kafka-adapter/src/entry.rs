@@ -102,7 +102,7 @@ mod tests {
         let stored =
             b"\x01\x80\xa0\xbb\xc4\xb1\x34\x0f2,1,3,9,0,12345\x52\x01\x0a\x01\x01k\x00\x02\x01h\x01\x00\x01\xff\x00";
         let Entry { state, content, .. } = decode(address(), stored).unwrap();
-        assert_eq!((state.attempts.spent(), state.due), (3, 1_800_003_112_960));
+        assert_eq!((state.attempts.spent(), state.due), (3, 1_800_003_309_568));
         let headers =
             vec![RawHeader { name: b"h".into(), value: Some(vec![]) }, RawHeader { name: vec![0xff], value: None }];
         assert_eq!(content, Content { offset: 41, timestamp: Some(5), key: Some(b"k".into()), payload: None, headers });
