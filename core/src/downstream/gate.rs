@@ -20,7 +20,6 @@ pub(crate) struct Gate {
     pub id: u32,
     pub circuit: Circuit,
     pub concurrency: usize,
-    pub timeout: Duration,
     ramp: usize,
     running: usize,
     rate: Option<Rate>,
@@ -34,9 +33,8 @@ impl Gate {
     pub fn new(settings: &Downstream, id: u32, now: Time) -> Self {
         Self {
             id,
-            circuit: Circuit::new(settings.breaker.clone()),
+            circuit: Circuit::new(settings.breaker.clone(), settings.timeout),
             concurrency: settings.concurrency,
-            timeout: settings.timeout,
             ramp: settings.concurrency,
             running: 0,
             rate: settings.rate.and_then(|rate| Rate::new(rate, now)),

@@ -76,7 +76,10 @@ impl Attempts {
 
     /// Records a failure, given the verdict on the one before.
     pub(super) fn fail(&mut self, previous: Verdict, failed: Time, gate: u32, unavailable: bool) {
-        self.apply(previous);
+        // A success that came after this call began may have been a recovery, so both failures wait for a verdict.
+        if previous != Verdict::Charged {
+            self.apply(previous);
+        }
         self.discredited = self.is_discredited(previous);
         // However often the downstream was unavailable, a later success proves only the last of them wrong.
         self.pending = if unavailable { self.pending.max(1) } else { self.pending.saturating_add(1) };

@@ -55,7 +55,7 @@ impl<T: Clone> Engine<T> {
         match self.slots[id].attempts.last_failure() {
             Some(failed) if self.verdict(gate, id) == Verdict::Pending => {
                 let voters_wait = self.ready.has_fresh() || gate.others_wait(self.rules.member);
-                gate.circuit.grace_ends(failed, gate.timeout, voters_wait)
+                gate.circuit.grace_ends(failed, voters_wait)
             }
             _ => Some(now),
         }

@@ -59,6 +59,9 @@ enum State {
 #[derive(Debug)]
 pub(crate) struct Circuit {
     settings: crate::Breaker,
+    timeout: Duration,
+    /// How long the slowest of the recent successes took.
+    slowest_success: Option<Duration>,
     state: State,
     streak: Streak,
     first_vote: Time,
@@ -74,9 +77,11 @@ pub(crate) struct Circuit {
 }
 
 impl Circuit {
-    pub fn new(settings: crate::Breaker) -> Self {
+    pub fn new(settings: crate::Breaker, timeout: Duration) -> Self {
         Self {
             settings,
+            timeout,
+            slowest_success: None,
             state: State::Closed,
             streak: Streak::default(),
             first_vote: Time(0),
@@ -124,6 +129,10 @@ impl Circuit {
     }
 
     pub fn finish(&mut self, now: Time, call: Time, signal: Signal) {
+        if signal == Signal::Success {
+            let fading = self.slowest_success.map_or(0, |slowest| slowest.as_nanos() as u64 / 32 * 31);
+            self.slowest_success = Some(now.since(call).max(Duration::from_nanos(fading)));
+        }
         match &mut self.state {
             State::Closed => self.count(now, call, signal),
             State::Checking { canary: trial, .. } | State::HalfOpen { probe: trial } if *trial == Some(call) => {
@@ -232,8 +241,11 @@ impl Circuit {
     /// When the passing of time next changes the state.
     pub fn next_change(&self) -> Option<Time> {
         match self.state {
-            State::Closed if self.suspects_outage() && !self.streak.has_running() => {
-                Some(self.first_vote + (QUIET * self.tolerance()).min(self.settings.cap().max(QUIET)))
+            State::Closed if self.suspects_outage() => {
+                let quiet = (QUIET * self.tolerance()).min(self.settings.cap().max(QUIET));
+                // A voter that still runs may be a slow success, but there is always one when failures are slow.
+                let slow_success = self.slowest_success.map_or(self.timeout, |slowest| self.timeout.min(slowest * 2));
+                Some(self.first_vote + quiet + if self.streak.has_running() { slow_success } else { Duration::ZERO })
             }
             State::Checking { since, .. } => Some(since + QUIET),
             State::Open { until } => Some(until),
@@ -258,9 +270,9 @@ impl Circuit {
 
     /// When a failure that has no verdict may be put down to its message; `None` while an outage is suspected.
     /// A voter that runs, or waits for the slot of a call that hangs, is given time to bring a verdict.
-    pub fn grace_ends(&self, failed: Time, timeout: Duration, voters_wait: bool) -> Option<Time> {
+    pub fn grace_ends(&self, failed: Time, voters_wait: bool) -> Option<Time> {
         let undecided_calls =
-            if voters_wait || self.streak.has_running() { timeout * 2 + PATIENCE } else { Duration::ZERO };
+            if voters_wait || self.streak.has_running() { self.timeout * 2 + PATIENCE } else { Duration::ZERO };
         (self.state == State::Closed && !self.suspects_outage())
             .then(|| failed.max(self.last_vote) + GRACE + undecided_calls)
     }
@@ -279,7 +291,7 @@ mod tests {
 
     impl Bench {
         fn new() -> Self {
-            Self { circuit: Circuit::new(crate::Breaker::default()), now: Time(1) }
+            Self { circuit: Circuit::new(crate::Breaker::default(), Duration::from_secs(30)), now: Time(1) }
         }
 
         fn start(&mut self) -> Time {

@@ -10,6 +10,9 @@ use crate::Error;
 /// The breaker opens when 25 different messages fail in a row. It also opens when 5 have, or one was
 /// [unavailable](crate::Failure::unavailable), and a second passes without a success. It then probes after 1 s, and
 /// doubles the wait up to 10 s.
+///
+/// Before it opens it tries one message that has never failed. If that succeeds, the failures were the messages' own,
+/// and longer runs of errors are let through until they have passed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { open_for = \"1s\", max_open_for = \"10s\" }")]
 pub struct Breaker {

@@ -120,6 +120,24 @@ async fn a_slow_bulkhead_or_rate_does_not_pass_for_a_quiet_queue() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn slow_failures_that_overlap_open_it_before_they_make_a_long_run() {
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        let outage = rig.began + secs(3)..rig.began + secs(15);
+        let down = outage.clone();
+        let running = rig.start(rig.consumer().retry(hasty()), move |_| async move {
+            if !down.contains(&Instant::now()) {
+                return Ok(());
+            }
+            sleep(ms(1500)).await;
+            error()
+        });
+        rig.trickle(secs(1), secs(20), 1000).await.unwrap();
+        outages_are_free(&rig.finish(running, secs(20)).await, outage, 20).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_outage_that_changes_its_symptom_is_still_an_outage() {
     for mode in MODES {
         for backlog in [8, 500] {

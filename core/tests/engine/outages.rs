@@ -126,6 +126,20 @@ async fn an_outage_too_short_to_open_the_breaker_dead_letters_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_last_attempt_that_hangs_past_the_recovery_is_not_the_last() {
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        let outage = rig.began + secs(1)..rig.began + secs(4);
+        let consumer = rig.consumer().retry(hasty()).downstream(Downstream::new("payments").timeout(secs(1)));
+        let running = rig.start(consumer, move |_| async move {
+            if outage.contains(&Instant::now()) { std::future::pending().await } else { Ok(()) }
+        });
+        rig.trickle(ms(250), secs(8), 1000).await.unwrap();
+        assert_eq!(rig.finish(running, secs(5)).await.dead_letters, []);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_restart_in_the_middle_dead_letters_nothing() {
     for mode in MODES {
         for (backlog, keys) in [(10, 3), (10, 10), (200, 8), (200, 200), (5000, 5000)] {

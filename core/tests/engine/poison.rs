@@ -201,6 +201,25 @@ async fn random_failures_cause_no_pause() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn random_failures_cause_no_pause_when_successes_take_seconds() {
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        rig.burst("ok", 1000);
+        let rng = Arc::new(Mutex::new(fastrand::Rng::with_seed(1)));
+        let consumer = rig.consumer().downstream(Downstream::new("payments").concurrency(8));
+        let running = rig.start(consumer, move |_| async move {
+            if rng.lock().f64() < 0.4 {
+                return error();
+            }
+            let latency = ms(rng.lock().u64(2000..8000));
+            sleep(latency).await;
+            Ok(())
+        });
+        assert_eq!(running.time_paused(secs(300)).await, Duration::ZERO);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failing_tenant_with_most_of_the_traffic_does_not_slow_the_others() {
     for mode in MODES {
         let rig = Rig::new(mode);

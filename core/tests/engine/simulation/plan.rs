@@ -121,15 +121,20 @@ impl Settings {
     fn new(rng: &mut Rng) -> Self {
         let weather = pick(rng, &[Weather::Calm, Weather::Outage, Weather::Storm, Weather::Storm, Weather::Storm]);
         let mode = pick(rng, &[Mode::Keyed, Mode::Keyed, Mode::Unordered, Mode::Queue, Mode::Queue, Mode::Partitioned]);
-        let small = match rng.u8(..6) {
-            _ if weather == Weather::Calm => None,
-            0 => Some(Buffer::default().messages(pick(rng, &[1, 2, 7, 40]))),
-            1 => Some(Buffer::default().bytes(pick(rng, &[1024, 8192]))),
-            _ => None,
+        let (messages, bytes) = match rng.u8(..6) {
+            0 if weather != Weather::Calm => (pick(rng, &[1, 2, 7, 40]), 1 << 25),
+            1 if weather != Weather::Calm => (50_000, pick(rng, &[1024, 8192])),
+            _ => (50_000, 1 << 25),
         };
+        let (small, tiny) = (messages < 50_000 || bytes < 1 << 25, messages < 5 || bytes < 8192);
         let attempts = pick(rng, &[1, 2, 3, 3, 5]);
         let delay = ms(pick(rng, &[10, 200, 1000]));
-        let cramped = mode == Mode::Partitioned || (small.is_some() && mode != Mode::Queue);
+        let cramped = mode == Mode::Partitioned || (small && mode != Mode::Queue);
+        let mut outages = outages(rng, weather, cramped);
+        for (_, symptom) in outages.iter_mut().filter(|(_, symptom)| tiny && !cramped && *symptom == Symptom::Hanging) {
+            // Through a buffer this small, calls that hang take too long to add up to a run.
+            *symptom = Symptom::Errors;
+        }
         let calm = weather == Weather::Calm;
         Self {
             weather,
@@ -140,12 +145,12 @@ impl Settings {
             grace: ms(pick(rng, &[20, 5000])),
             attempts,
             retry: Retry::exponential(delay).attempts(attempts).jitter(pick(rng, &[0.0, 0.25])),
-            buffer: small.unwrap_or_default(),
+            buffer: Buffer::default().messages(messages).bytes(bytes),
             dedup: rng.u8(..3) == 0,
             cramped,
             busy: weather == Weather::Outage || rng.bool(),
             neighbour: weather == Weather::Storm && rng.u8(..4) == 0,
-            outages: outages(rng, weather, cramped),
+            outages,
             mishaps: if weather == Weather::Storm { mishaps(rng) } else { Vec::new() },
         }
     }
