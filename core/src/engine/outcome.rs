@@ -8,6 +8,7 @@ use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
 use crate::downstream::Gate;
 use crate::policy::backoff;
 use crate::policy::breaker::Signal;
+use crate::policy::outages::Verdict;
 use crate::time::Time;
 
 /// Keeps `retry_after(0)` from spinning.
@@ -81,7 +82,12 @@ impl<T: Clone> Engine<T> {
             }
             Outcome::Failed { reason, error, unavailable } => {
                 self.stats.failed += 1;
-                slot.attempts.fail(previous, ended, gate.id, unavailable);
+                // Repeats of `unavailable` count as one. Dated anew each time, it would outrun slow successes for ever.
+                let repeat =
+                    unavailable && slot.attempts.pending() > 0 && !matches!(previous, Verdict::Refunded { .. });
+                let last_attempt = slot.attempts.spent() >= self.rules.retry.attempts;
+                let dated = slot.attempts.last_failure().filter(|_| repeat && !last_attempt).unwrap_or(ended);
+                slot.attempts.fail(previous, dated, gate.id, unavailable);
                 // A failure in a known outage is refunded before it is stored.
                 slot.attempts.apply(gate.circuit.outages.verdict(ended));
                 slot.due = now + backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());

@@ -100,6 +100,17 @@ async fn a_backlog_behind_too_few_keys_to_open_the_breaker_outlasts_its_attempts
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_long_outage_behind_too_few_keys_costs_fewer_dead_letters_than_make_a_run() {
+    for keys in [1, 2, 4] {
+        let rig = Rig::new(Mode::Keyed);
+        rig.burst_over_keys("ok", 200, keys);
+        let outage = rig.began..rig.began + secs(3600);
+        let running = rig.start(rig.consumer().retry(hasty()), move |_| down_during(outage, error));
+        assert!(rig.finish(running, secs(3620)).await.dead_letters.len() < 5);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn steady_traffic_outlasts_its_attempts() {
     for mode in MODES {
         for (every, keys) in [5, 100, 1000].into_iter().flat_map(|every| [3, 8, 1000].map(|keys| (ms(every), keys))) {

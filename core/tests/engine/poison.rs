@@ -69,6 +69,27 @@ async fn each_kind_of_poison_is_dead_lettered_with_its_reason() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn poison_is_convicted_by_successes_that_take_longer_than_its_delays() {
+    for mode in MODES {
+        for failure in [error, unavailable] {
+            let rig = Rig::new(mode);
+            let running = rig.start(rig.consumer().retry(hasty()), move |message| async move {
+                if message.payload().starts_with(b"bad") {
+                    return failure();
+                }
+                sleep(secs(2)).await;
+                Ok(())
+            });
+            rig.trickle(ms(100), secs(60), usize::MAX);
+            rig.until(secs(5)).await;
+            rig.burst("bad", 1);
+            assert_eq!(running.time_paused(secs(20)).await, Duration::ZERO);
+            assert_eq!(rig.broker.dead_letters().len(), 1);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_thousand_in_a_row_delay_healthy_traffic_by_seconds_at_most() {
     for mode in MODES {
         for every in [ms(100), secs(1)] {
