@@ -34,6 +34,10 @@ impl Attempts {
         self.charged.saturating_add(self.pending)
     }
 
+    pub(super) fn charged(&self) -> u32 {
+        self.charged
+    }
+
     pub(super) fn pending(&self) -> u32 {
         self.pending
     }

@@ -17,6 +17,7 @@ impl<T: Clone> Engine<T> {
             && let Some(id) = self.accused.pop_front()
         {
             let verdict = self.verdict(gate, id);
+            let in_the_way = self.is_full() && self.rules.waits_in != WaitsIn::Engine;
             let in_doubt = self.holds_up_a_backlog(gate, id) && gate.circuit.is_undecided(now);
             let slot = &mut self.slots[id];
             let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
@@ -24,8 +25,9 @@ impl<T: Clone> Engine<T> {
             let guilty = match verdict {
                 // The first success after several failures may be a recovery, which one more call will show.
                 Verdict::Charged => slot.attempts.pending() <= 1,
-                // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not.
-                Verdict::Pending => !unavailable && !in_doubt,
+                // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not,
+                // unless successes have already disproved it once for each attempt.
+                Verdict::Pending => !in_doubt && (!unavailable || slot.attempts.charged() >= self.rules.retry.attempts),
                 Verdict::Refunded { .. } => false,
             };
             if guilty {
@@ -36,7 +38,7 @@ impl<T: Clone> Engine<T> {
                     // A refund moves it back in the schedule.
                     let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
                     slot.due = slot.due.min(now + delay);
-                } else if verdict == Verdict::Pending && in_doubt && self.rules.waits_in != WaitsIn::Engine {
+                } else if verdict == Verdict::Pending && in_the_way {
                     // It leaves its room in the buffer to messages that have not been tried.
                     slot.due = slot.due.max(now + PATIENCE);
                 }

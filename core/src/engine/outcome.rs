@@ -52,7 +52,9 @@ impl<T: Clone> Engine<T> {
         let signal = match outcome {
             Outcome::Succeeded => Signal::Success,
             Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
-            Outcome::Failed { .. } if lone() && !gate.others_wait(self.rules.member) => Signal::LoneFailure,
+            Outcome::Failed { unavailable: false, .. } if lone() && !gate.others_wait(self.rules.member) => {
+                Signal::LoneFailure
+            }
             Outcome::Failed { .. } => Signal::Failure,
             _ => Signal::Neutral,
         };
@@ -90,7 +92,9 @@ impl<T: Clone> Engine<T> {
                 slot.attempts.fail(previous, dated, gate.id, unavailable);
                 // A failure in a known outage is refunded before it is stored.
                 slot.attempts.apply(gate.circuit.outages.verdict(ended));
-                slot.due = now + backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
+                // Plain errors past the last attempt are looking for the end of an outage, so back off no further.
+                let step = slot.attempts.step().min(if unavailable { u32::MAX } else { self.rules.retry.attempts });
+                slot.due = now + backoff::delay(&self.rules.retry, step, self.jitter.f64());
                 if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
                     slot.stage = Stage::Accused(Box::new(Accusation { reason, error, unavailable }));
                     self.accused.push_back(id);

@@ -5,8 +5,7 @@ use crate::Retry;
 /// The wait after a message's `failures`th failure. `roll` is uniform in `0..1`.
 pub(crate) fn delay(retry: &Retry, failures: u32, roll: f64) -> Duration {
     let cap = retry.cap();
-    // Calls past the last attempt are looking for the end of an outage, so they back off no further.
-    let growth = retry.multiplier.powf(f64::from(failures.min(retry.attempts).saturating_sub(1)));
+    let growth = retry.multiplier.powf(f64::from(failures.saturating_sub(1)));
     let nominal = (retry.delay.as_secs_f64() * growth).min(cap.as_secs_f64());
     let shortest = nominal * (1.0 - retry.jitter);
     // Capping the range, not the result, keeps delays spread out at the cap.
@@ -27,7 +26,7 @@ mod tests {
 
     #[test]
     fn doubles_up_to_the_cap() {
-        let retry = Retry::exponential(ms(100)).max_delay(ms(100_000)).jitter(0.0).attempts(u32::MAX);
+        let retry = Retry::exponential(ms(100)).max_delay(ms(100_000)).jitter(0.0);
         let delays = [1, 2, 10, 11, 1025].map(|failures| delay(&retry, failures, 0.3));
         assert_eq!(delays, [100, 200, 51_200, 100_000, 100_000].map(ms));
     }

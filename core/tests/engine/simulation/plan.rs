@@ -27,6 +27,7 @@ pub enum Behaviour {
     FailsOnce,
     DefersOnce(Duration),
     Errs,
+    ClaimsAnOutage,
     Hangs,
     Panics,
     Rejected,
@@ -34,7 +35,7 @@ pub enum Behaviour {
 
 impl Behaviour {
     pub fn is_poison(self) -> bool {
-        matches!(self, Self::Errs | Self::Hangs | Self::Panics | Self::Rejected)
+        matches!(self, Self::Errs | Self::ClaimsAnOutage | Self::Hangs | Self::Panics | Self::Rejected)
     }
 }
 
@@ -216,7 +217,7 @@ fn traffic(rng: &mut Rng, settings: &Settings) -> Vec<Arrival> {
 
 /// Makes some of the messages with keys misbehave, singly or in a run.
 fn spoil(rng: &mut Rng, settings: &Settings, arrivals: &mut [Arrival]) {
-    use Behaviour::{DefersOnce, Errs, FailsOnce, Hangs, Panics, Rejected};
+    use Behaviour::{ClaimsAnOutage, DefersOnce, Errs, FailsOnce, Hangs, Panics, Rejected};
     let count = match settings.weather {
         Weather::Calm => 4,
         Weather::Outage => 0,
@@ -234,6 +235,7 @@ fn spoil(rng: &mut Rng, settings: &Settings, arrivals: &mut [Arrival]) {
         let kinds = if lasting > 0 { 7 } else { 2 + usize::from(settings.attempts > 1) };
         arrival.behaviour = match pick(rng, &all[..kinds]) {
             FailsOnce if settings.attempts == 1 => Errs,
+            Errs if settings.weather == Weather::Storm && !settings.cramped && rng.u8(..3) == 0 => ClaimsAnOutage,
             behaviour => behaviour,
         };
         lasting -= usize::from(matches!(arrival.behaviour, Errs | Hangs | Panics));

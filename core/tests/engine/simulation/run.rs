@@ -149,7 +149,7 @@ impl World {
             sleep(arrival.latency).await;
         }
         match (outage.map(|(_, symptom)| symptom), arrival.map(|arrival| arrival.behaviour)) {
-            (Some(Symptom::Unavailable), _) => unavailable(),
+            (Some(Symptom::Unavailable), _) | (None, Some(Behaviour::ClaimsAnOutage)) => unavailable(),
             (Some(Symptom::Errors), _) | (None, Some(Behaviour::Errs)) => error(),
             (Some(Symptom::Hanging), _) | (None, Some(Behaviour::Hangs)) => std::future::pending().await,
             (None, Some(Behaviour::Panics)) => panic_quietly(),
