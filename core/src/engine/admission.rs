@@ -55,7 +55,7 @@ impl<T: Clone> Engine<T> {
     pub(super) fn requeue_to_look_further(&mut self, now: Time, gate: &Gate) {
         let Some((probe, _)) = gate.circuit.next_probe() else { return };
         let looking = flow::look_ahead(&gate.circuit).is_some_and(|start| start <= now);
-        if self.rules.waits_in != WaitsIn::Engine && looking && self.is_full() && !self.ready.has_fresh() {
+        if looking && self.could_make_room() && !self.ready.has_fresh() {
             while let Some((id, _)) = self.ready.pop_probe() {
                 self.slots[id].due = probe;
                 self.wait(now, id);

@@ -17,7 +17,7 @@ impl<T: Clone> Engine<T> {
             && let Some(id) = self.accused.pop_front()
         {
             let verdict = self.verdict(gate, id);
-            let in_the_way = self.is_full() && self.rules.waits_in != WaitsIn::Engine;
+            let in_the_way = self.could_make_room();
             let in_doubt = self.holds_up_a_backlog(gate, id) && gate.circuit.is_undecided(now);
             let slot = &mut self.slots[id];
             let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
@@ -50,6 +50,12 @@ impl<T: Clone> Engine<T> {
     /// Whether the queue is quiet only because this message keeps others from being tried.
     fn holds_up_a_backlog(&self, gate: &Gate, id: Id) -> bool {
         self.is_full() || (self.slots[id].next.is_some() && self.slots.len() >= gate.circuit.failures())
+    }
+
+    /// Whether too few messages can be tried, beside one that has just failed, to make a run.
+    pub(super) fn has_few_to_try(&self, gate: &Gate) -> bool {
+        let few = self.ready.len() + self.timers.len() + 1 < gate.circuit.failures();
+        few && !self.could_make_room() && !gate.others_wait(self.rules.member)
     }
 
     pub(super) fn next_judgement(&self, now: Time, gate: &Gate) -> Option<Time> {

@@ -179,6 +179,11 @@ impl<T: Clone> Engine<T> {
         self.slots.len() >= self.rules.limits.messages || self.slots.bytes() >= self.rules.limits.bytes
     }
 
+    /// Whether giving messages back to the broker would let others in.
+    fn could_make_room(&self) -> bool {
+        self.is_full() && self.rules.waits_in != WaitsIn::Engine
+    }
+
     /// Queues the head of a lane, for now or for its due time.
     fn schedule(&mut self, now: Time, id: Id) {
         let slot = &mut self.slots[id];

@@ -47,14 +47,12 @@ impl<T: Clone> Engine<T> {
         self.running_retries -= usize::from(retry);
         self.stats.running -= 1;
         let previous = self.verdict(gate, id);
-        let lone = || self.ready.len() + self.timers.len() + 1 < gate.circuit.failures();
+        let lone = matches!(outcome, Outcome::Failed { unavailable: false, .. }) && self.has_few_to_try(gate);
         let slot = &mut self.slots[id];
         let signal = match outcome {
             Outcome::Succeeded => Signal::Success,
             Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
-            Outcome::Failed { unavailable: false, .. } if lone() && !gate.others_wait(self.rules.member) => {
-                Signal::LoneFailure
-            }
+            Outcome::Failed { .. } if lone => Signal::LoneFailure,
             Outcome::Failed { .. } => Signal::Failure,
             _ => Signal::Neutral,
         };

@@ -130,7 +130,15 @@ impl World {
             if self.rig.drains_within(secs(20)).await {
                 break;
             }
-            assert!(round < 200, "it never drained: {:?}", running.monitor.status());
+            if round == 200 {
+                let calls = self.rig.history.calls();
+                let last = calls.iter().rev().take(12).rev().map(|call| {
+                    let behaviour =
+                        index_of(&call.message.payload).map(|index| (index, self.plan.arrivals[index].behaviour));
+                    (call.started - self.rig.began, behaviour, call.attempt)
+                });
+                panic!("it never drained: {:?}\nlast calls: {:?}", running.monitor.status(), Vec::from_iter(last));
+            }
             self.rig.publish(TestMessage::new(format!("witness {round}")));
         }
         sleep(ms(1)).await;
