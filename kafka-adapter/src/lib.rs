@@ -25,6 +25,7 @@ mod record;
 mod restore;
 mod settings;
 mod source;
+mod spares;
 mod topology;
 mod writer;
 

@@ -10,6 +10,7 @@ use crate::entry::{self, Address, Entry, State};
 use crate::ledger::Ledger;
 use crate::record::{Content, KafkaRecord};
 use crate::settings::Route;
+use crate::spares::Spares;
 
 /// A record to produce.
 pub(crate) struct Write {
@@ -29,6 +30,7 @@ pub(crate) struct Output {
     /// With the state of their entry, if they have one.
     pub deliveries: VecDeque<(Arc<KafkaRecord>, Option<State>)>,
     pub writes: VecDeque<Write>,
+    pub spares: Spares,
 }
 
 /// What the retry log holds for a partition.
@@ -113,12 +115,13 @@ impl Partition {
             self.revive(entry, twin, output);
         }
         if !has_twin {
-            output.deliveries.push_back((self.adopt(content, true), None));
+            let record = self.adopt(content, true, output);
+            output.deliveries.push_back((record, None));
         }
     }
 
     fn revive(&mut self, entry: Entry, from_source: bool, output: &mut Output) {
-        let record = self.adopt(entry.content, from_source);
+        let record = self.adopt(entry.content, from_source, output);
         if from_source {
             self.ledger.store(record.content.offset);
         }
@@ -126,10 +129,10 @@ impl Partition {
         output.deliveries.push_back((record, Some(entry.state)));
     }
 
-    fn adopt(&mut self, content: Content, from_source: bool) -> Arc<KafkaRecord> {
+    fn adopt(&mut self, content: Content, from_source: bool, output: &mut Output) -> Arc<KafkaRecord> {
         self.serials += 1;
         let (route, partition, epoch, serial) = (Arc::clone(&self.route), self.number, self.epoch, self.serials);
-        let record = Arc::new(KafkaRecord { route, partition, epoch, serial, from_source, content });
+        let record = output.spares.share(KafkaRecord { route, partition, epoch, serial, from_source, content });
         if from_source {
             self.ledger.read(record.content.offset, Arc::clone(&record));
         }
@@ -142,8 +145,9 @@ impl Partition {
         if record.from_source {
             self.ledger.finish(record.content.offset);
         }
-        if let Some((address, barrier)) = ended {
-            self.write(record, Purpose::Tombstone { address, barrier }, output);
+        match ended {
+            Some((address, barrier)) => self.write(record, Purpose::Tombstone { address, barrier }, output),
+            None => output.spares.keep(record),
         }
     }
 

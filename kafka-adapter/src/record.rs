@@ -47,15 +47,23 @@ pub struct KafkaRecord {
 }
 
 impl Content {
-    pub fn copy(message: &BorrowedMessage<'_>) -> Self {
+    pub fn copy(message: &BorrowedMessage<'_>, buffers: Self) -> Self {
         Self {
             offset: message.offset(),
             timestamp: message.timestamp().to_millis(),
-            key: message.key().map(<[u8]>::to_vec),
-            payload: message.payload().map(<[u8]>::to_vec),
+            key: message.key().map(|key| refill(buffers.key, key)),
+            payload: message.payload().map(|payload| refill(buffers.payload, payload)),
             headers: copy_headers(message),
         }
     }
+}
+
+/// A buffer that is far too large is not used, since the bound on memory counts only what is in it.
+fn refill(buffer: Option<Vec<u8>>, bytes: &[u8]) -> Vec<u8> {
+    let roomy = bytes.len().max(16) * 2;
+    let mut buffer = buffer.filter(|buffer| (bytes.len()..=roomy).contains(&buffer.capacity())).unwrap_or_default();
+    bytes.clone_into(&mut buffer);
+    buffer
 }
 
 /// rdkafka's safe accessors panic on a header name that is not UTF-8.

@@ -20,11 +20,12 @@ impl<T: Clone> Engine<T> {
             let in_the_way = self.could_make_room();
             let in_doubt = self.holds_up_a_backlog(gate, id) && gate.circuit.is_undecided(now);
             let slot = &mut self.slots[id];
+            let recovered = slot.attempts.last_failure().is_some_and(|failed| gate.circuit.recovered_since(failed));
             let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
             let Accusation { reason, error, unavailable } = *accusation;
             let guilty = match verdict {
                 // The first success after several failures may be a recovery, which one more call will show.
-                Verdict::Charged => slot.attempts.pending() <= 1,
+                Verdict::Charged => slot.attempts.pending() <= 1 || !recovered,
                 // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not,
                 // unless successes have already disproved it once for each attempt.
                 Verdict::Pending => !in_doubt && (!unavailable || slot.attempts.charged() >= self.rules.retry.attempts),

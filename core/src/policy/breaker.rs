@@ -71,6 +71,8 @@ pub(crate) struct Circuit {
     errors: u32,
     /// The newest call in the run that the breaker acted on. Any later one is as good as a probe.
     run_end: Time,
+    /// When a success last ended a run of several failing messages.
+    recovered: Time,
     tolerance: Tolerance,
     wait: Duration,
     pub outages: Outages,
@@ -89,6 +91,7 @@ impl Circuit {
             last_unavailable: Time(0),
             errors: 0,
             run_end: Time(0),
+            recovered: Time(0),
             tolerance: Tolerance::default(),
             wait: Duration::ZERO,
             outages: Outages::default(),
@@ -155,6 +158,9 @@ impl Circuit {
                 if call > self.outages.last_success() {
                     self.errors = 0;
                 }
+                if self.several_fail() {
+                    self.recovered = now;
+                }
                 self.tolerance.count_success();
                 self.streak.succeed(call);
                 self.outages.succeed(call);
@@ -195,6 +201,7 @@ impl Circuit {
         self.wait = Duration::ZERO;
         self.streak = Streak::default();
         self.errors = 0;
+        self.recovered = now;
         self.tolerance.raise();
         self.outages.end(now.max(call), false);
         self.outages.succeed(call);
@@ -233,9 +240,19 @@ impl Circuit {
         self.streak.failed() >= self.failures() || self.said_unavailable()
     }
 
-    /// Whether a message has lately begun to fail, with no success since.
+    /// One message that fails alone is no sign of an outage, and gets its attempts and no more.
+    fn several_fail(&self) -> bool {
+        self.streak.failed() > 1
+    }
+
+    /// Whether several messages have lately begun to fail, with no success since.
     pub fn is_undecided(&self, now: Time) -> bool {
-        self.streak.failed() > 0 && now < self.last_vote + PATIENCE
+        self.several_fail() && now < self.last_vote + PATIENCE
+    }
+
+    /// Whether this failure may have been part of an outage that ended before the breaker opened.
+    pub fn recovered_since(&self, failed: Time) -> bool {
+        failed < self.recovered
     }
 
     /// When the passing of time next changes the state.

@@ -1,16 +1,17 @@
 use std::future::{Future, poll_fn};
 use std::hash::BuildHasher;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use foldhash::quality::FixedState;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, Sleep};
 
-use super::workers::Workers;
+use super::workers::{Refill, Workers};
 use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Limits, Link, Record, Source};
 use crate::downstream::Seat;
 use crate::engine::{Engine, Id, Outcome, Rules};
@@ -37,30 +38,34 @@ pub(super) async fn run<S: Source>(
     let limits = Limits { concurrency: downstream.concurrency, messages: buffer.messages, bytes: buffer.max_bytes() };
     let (link, engine_end) = Link::new(name.clone(), limits, Health::new(&name, monitor.clone()), profile.wake_on_ack);
     let seat = downstream.join();
-    let mut driver = Driver {
-        engine: Engine::new(Rules {
-            retry: settings.retry,
-            limits,
-            waits_in: profile.waiting,
-            grace: settings.grace,
-            member: seat.member,
-            seed: profile.seed.unwrap_or_else(|| fastrand::u64(..)),
-        }),
-        order: settings.order.unwrap_or(profile.waiting.default_order()),
-        link: engine_end,
-        workers: Workers::new(&name, handler, downstream.timeout, settings.dedup),
-        events: Vec::new(),
-        results: Vec::new(),
-        alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
-        alarm_at: Time(u64::MAX),
-        metrics: Metrics::new(&name, &downstream.name),
-        published: Time(0),
-        log: Log::default(),
-        close_by: None,
-        seat,
-        monitor,
-        name,
-    };
+    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let driver = Arc::new_cyclic(|driver: &Weak<Mutex<Driver<_, _>>>| {
+        Mutex::new(Driver {
+            engine: Engine::new(Rules {
+                retry: settings.retry,
+                limits,
+                waits_in: profile.waiting,
+                grace: settings.grace,
+                member: seat.member,
+                seed: profile.seed.unwrap_or_else(|| fastrand::u64(..)),
+            }),
+            order: settings.order.unwrap_or(profile.waiting.default_order()),
+            link: engine_end,
+            workers: Workers::new(&name, handler, downstream.timeout, settings.dedup, driver.clone()),
+            events: Vec::new(),
+            results: Vec::new(),
+            alarm: Box::pin(tokio::time::sleep(Duration::ZERO)),
+            alarm_at: Time(u64::MAX),
+            metrics: Metrics::new(&name, &downstream.name),
+            published: Time(0),
+            log: Log::default(),
+            close_by: None,
+            seat,
+            monitor,
+            name: name.clone(),
+            waker,
+        })
+    });
     let mut adapter = JoinSet::new();
     adapter.spawn(source.run(link));
     let mut stopping = false;
@@ -68,20 +73,23 @@ pub(super) async fn run<S: Source>(
         if let Poll::Ready(ended) = adapter.poll_join_next(cx) {
             return Poll::Ready(joined(ended));
         }
+        let mut driver = driver.lock();
         let now = Time::now();
         if !stopping && Pin::new(&mut stop).poll(cx).is_ready() {
             stopping = true;
             driver.stop(now);
         }
-        driver.turn(now, cx);
+        driver.turn(now);
+        driver.workers.summon();
         match driver.close_by {
             Some(deadline) if deadline <= now => Poll::Ready(Err(Error::Unconfirmed(CLOSE_TIMEOUT))),
             _ => Poll::Pending,
         }
     })
     .await?;
-    let stats = driver.engine.stats();
-    tracing::info!(consumer = driver.name, stats.succeeded, stats.dead_lettered, stats.cut_off, "stopped");
+    let stats = driver.lock().engine.stats();
+    let Stats { succeeded, dead_lettered, cut_off, .. } = stats;
+    tracing::info!(consumer = name, succeeded, dead_lettered, cut_off, "stopped");
     Ok(stats)
 }
 
@@ -97,6 +105,8 @@ pub(super) fn joined<T>(ended: Option<Result<Result<T, Error>, JoinError>>) -> R
 /// Carries batches between the adapter, the engine and the workers.
 struct Driver<R: Record, H> {
     name: String,
+    /// Of the task that runs the driver, whichever takes a turn.
+    waker: Waker,
     engine: Engine<Arc<R>>,
     order: Order,
     seat: Seat,
@@ -120,9 +130,9 @@ impl<R: Record, H: Handler> Driver<R, H> {
         self.engine.stop(now);
     }
 
-    fn turn(&mut self, now: Time, cx: &mut Context<'_>) {
-        self.link.receive(cx.waker(), &mut self.events);
-        self.workers.collect(cx.waker(), &mut self.results);
+    fn turn(&mut self, now: Time) {
+        self.link.receive(&self.waker, &mut self.events);
+        self.workers.collect(&self.waker, &mut self.results);
         let engine = &mut self.engine;
         for event in self.events.drain(..) {
             match event {
@@ -135,7 +145,7 @@ impl<R: Record, H: Handler> Driver<R, H> {
                 Event::Lost(epochs) => engine.lose(now, &epochs),
             }
         }
-        let (flow, breaker, wake) = self.seat.turn(now, cx.waker(), |gate| {
+        let (flow, breaker, wake) = self.seat.turn(now, &self.waker, |gate| {
             for (id, outcome) in self.results.drain(..) {
                 engine.finish(now, gate, id, outcome);
             }
@@ -160,17 +170,25 @@ impl<R: Record, H: Handler> Driver<R, H> {
         } else {
             METRICS_INTERVAL
         };
-        self.set_alarm(now, wake.into_iter().chain(self.close_by).fold(self.published + interval, Time::min), cx);
+        self.set_alarm(now, wake.into_iter().chain(self.close_by).fold(self.published + interval, Time::min));
     }
 
     /// An alarm that rings early only costs a turn, so it is moved only to ring sooner.
-    fn set_alarm(&mut self, now: Time, at: Time, cx: &mut Context<'_>) {
+    fn set_alarm(&mut self, now: Time, at: Time) {
         if at < self.alarm_at || self.alarm.is_elapsed() {
             self.alarm_at = at;
             self.alarm.as_mut().reset(Instant::now() + at.since(now));
-            if self.alarm.as_mut().poll(cx).is_ready() {
-                cx.waker().wake_by_ref();
+            if self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
+                self.waker.wake_by_ref();
             }
+        }
+    }
+}
+
+impl<R: Record, H: Handler> Refill for Mutex<Driver<R, H>> {
+    fn refill(&self) {
+        if let Some(mut driver) = self.try_lock() {
+            driver.turn(Time::now());
         }
     }
 }

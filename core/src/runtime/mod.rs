@@ -1,6 +1,7 @@
 //! Runs the engine on Tokio.
 
 mod driver;
+mod queue;
 mod runner;
 mod signal;
 mod workers;

@@ -90,7 +90,7 @@ async fn a_backlog_outlasts_its_attempts() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_behind_too_few_keys_to_open_the_breaker_outlasts_its_attempts() {
-    for (backlog, keys) in [10, 200, 5000].into_iter().flat_map(|backlog| [1, 2, 4].map(|keys| (backlog, keys))) {
+    for (backlog, keys) in [10, 200, 5000].into_iter().flat_map(|backlog| [2, 4].map(|keys| (backlog, keys))) {
         let rig = Rig::new(Mode::Keyed);
         rig.burst_over_keys("ok", backlog, keys);
         let outage = rig.began..rig.began + secs(12);

@@ -257,3 +257,21 @@ async fn a_failing_tenant_with_most_of_the_traffic_does_not_slow_the_others() {
         assert!(longest_wait(&evidence, rig.began, ms(50)) <= ms(20));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_bad_message_gets_exactly_its_attempts_with_its_key_waiting_or_traffic_slower_than_its_retries() {
+    for mode in MODES {
+        for slow_traffic in [false, true] {
+            let rig = Rig::new(mode);
+            rig.burst_over_keys("bad", 1, 1);
+            rig.burst_over_keys("ok", 20, 1);
+            let running = rig.start(rig.consumer().retry(hasty()), fail_bad);
+            if slow_traffic {
+                rig.until(secs(2)).await;
+                rig.burst("ok", 1);
+            }
+            let evidence = rig.finish(running, secs(5)).await;
+            assert_eq!(evidence.calls.iter().filter(|call| is_bad(&call.message)).count(), 3);
+        }
+    }
+}

@@ -98,7 +98,8 @@ impl Driver {
             self.start_over(*last);
             *last = self.owned.len() - 1;
         }
-        self.owned[*last].partition.read(Content::copy(message), &mut self.output);
+        let content = Content::copy(message, self.output.spares.buffers());
+        self.owned[*last].partition.read(content, &mut self.output);
     }
 
     fn deliver(&mut self, flow: &mut Flow) {
