@@ -15,18 +15,29 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub(crate) struct Fault {
     pub text: String,
+    pub kind: FaultKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    Passing,
     /// The broker said no, and would again.
-    pub refused: bool,
+    Refused,
+    /// The client could not parse what the broker sent.
+    Unreadable,
 }
 
 impl Fault {
     pub fn passing(text: impl Into<String>) -> Self {
-        Self { text: text.into(), refused: false }
+        Self { text: text.into(), kind: FaultKind::Passing }
     }
 }
 
 impl From<lapin::Error> for Fault {
     fn from(error: lapin::Error) -> Self {
+        if matches!(error.kind(), ErrorKind::ParsingError(_)) {
+            return Self { text: "its answer could not be parsed".to_owned(), kind: FaultKind::Unreadable };
+        }
         let ErrorKind::ProtocolError(refusal) = error.kind() else { return Self::passing(error.to_string()) };
         let remedy = match refusal.kind() {
             AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED) | AMQPErrorKind::Hard(AMQPHardError::NOTALLOWED) => {
@@ -36,7 +47,7 @@ impl From<lapin::Error> for Fault {
             AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED) => "empty and delete that queue, or set `prefix`",
             _ => return Self::passing(error.to_string()),
         };
-        Self { text: format!("{}; {remedy}", refusal.get_message()), refused: true }
+        Self { text: format!("{}; {remedy}", refusal.get_message()), kind: FaultKind::Refused }
     }
 }
 

@@ -20,6 +20,7 @@ mod connection;
 mod copy;
 mod outbox;
 mod prefetch;
+mod probation;
 mod publisher;
 mod record;
 mod session;

@@ -12,10 +12,12 @@ use steadfast::adapter::{Cause, Health, Id, Record};
 
 use crate::connection::{Fault, connect};
 use crate::copy::{self, State};
-use crate::record::AmqpRecord;
+use crate::record::{self, AmqpRecord};
 use crate::settings::Plan;
 
 const SLOW: Duration = Duration::from_secs(3);
+/// Room in the header frame for the other properties, and for the `x-death` that a delay queue adds.
+const FRAME_RESERVE: usize = 3072;
 pub(crate) const SUBJECT: &str = "copies";
 
 /// A copy to store before its original is acknowledged.
@@ -96,6 +98,8 @@ impl Publisher {
     /// Returns which jobs were stored, and why the others were not.
     async fn send(&mut self, jobs: &[Job]) -> Result<(Vec<bool>, Option<String>), Fault> {
         let channel = self.open().await?;
+        let negotiated = self.link.as_ref().map_or(0, |(connection, _)| connection.configuration().frame_max());
+        let frame_max = if negotiated == 0 { usize::MAX } else { negotiated as usize };
         let now = SystemTime::now();
         let queues: Vec<&ShortString> = jobs.iter().map(|job| job.queue(&self.plan, now)).collect();
         let mandatory = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
@@ -106,6 +110,10 @@ impl Publisher {
                 Form::Retry(state) => copy::retry(content, *state),
                 Form::DeadLetter(cause) => copy::dead_letter(content, cause, consumer, job.record.origin()),
             };
+            // The broker would close the connection, and so fail the whole batch.
+            if record::table_size(properties.headers().as_ref()) + FRAME_RESERVE > frame_max {
+                return Ok(Confirmation::NotRequested);
+            }
             channel.basic_publish("".into(), queue.clone(), mandatory, &content.payload, properties).await?.await
         }))
         .await?;
@@ -117,6 +125,9 @@ impl Publisher {
             .map(|(confirmation, queue)| confirmation.is_ack() && !missing.contains(queue))
             .collect();
         let problem = stored.iter().position(|stored| !stored).map(|index| match queues[index] {
+            _ if confirmations[index] == Confirmation::NotRequested => {
+                "a message's headers leave no room for ours; raise the broker's frame_max".to_owned()
+            }
             queue if missing.contains(&queue) => format!("queue {queue} is gone, and will be declared again"),
             queue => format!("queue {queue} refused them; check its length limit"),
         });

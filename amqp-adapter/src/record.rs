@@ -68,21 +68,26 @@ impl Record for AmqpRecord {
     }
 
     fn size(&self) -> usize {
-        let headers: usize = self.content.headers().map(|(name, value)| name.as_str().len() + size(value)).sum();
-        self.content.routing_key.as_str().len() + self.content.payload.len() + headers
+        let Content { routing_key, payload, properties, .. } = &self.content;
+        routing_key.as_str().len() + payload.len() + table_size(properties.headers().as_ref())
     }
 }
 
+/// No less than a table's size on the wire.
+pub(crate) fn table_size(table: Option<&FieldTable>) -> usize {
+    table.into_iter().flat_map(FieldTable::inner).map(|(name, value)| 1 + name.as_str().len() + size(value)).sum()
+}
+
 fn size(value: &AMQPValue) -> usize {
-    match value {
-        AMQPValue::LongString(text) => text.as_bytes().len(),
-        AMQPValue::ByteArray(bytes) => bytes.as_slice().len(),
-        AMQPValue::FieldArray(array) => array.as_slice().iter().map(size).sum(),
-        AMQPValue::FieldTable(table) => {
-            table.inner().iter().map(|(name, value)| name.as_str().len() + size(value)).sum()
+    const TAG_AND_LENGTH: usize = 5;
+    TAG_AND_LENGTH
+        + match value {
+            AMQPValue::LongString(text) => text.as_bytes().len(),
+            AMQPValue::ByteArray(bytes) => bytes.as_slice().len(),
+            AMQPValue::FieldArray(array) => array.as_slice().iter().map(size).sum(),
+            AMQPValue::FieldTable(table) => table_size(Some(table)),
+            _ => size_of::<u32>(),
         }
-        _ => size_of::<u64>(),
-    }
 }
 
 /// Text and bytes as they are, and other single values as text. Tables and arrays have no such form.

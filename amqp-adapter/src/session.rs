@@ -19,6 +19,7 @@ use crate::connection::{Fault, connect};
 use crate::copy::{self, DELIVERY_COUNT, State};
 use crate::outbox::Outbox;
 use crate::prefetch::Prefetch;
+use crate::probation::Probation;
 use crate::publisher::{Form, Job, Publisher};
 use crate::record::{AmqpRecord, Content};
 use crate::settings::Plan;
@@ -43,6 +44,7 @@ pub(crate) struct Session {
     source: Subscription,
     due: Subscription,
     prefetch: Prefetch,
+    probation: Probation,
     acks: Acks,
     outbox: Outbox,
     started: Instant,
@@ -68,6 +70,7 @@ impl Session {
             source: Subscription::new(&plan.source),
             due: Subscription::new(&plan.due),
             prefetch: Prefetch::new(link.limits),
+            probation: Probation::NotBegun,
             acks: Acks::default(),
             outbox: Outbox::new(publisher, link.health.clone()),
             started: Instant::now(),
@@ -88,10 +91,8 @@ impl Session {
             }
             if let Some((queue, prefetch)) = self.change() {
                 let subscription = if queue == Queue::Due { &mut self.due } else { &mut self.source };
-                subscription.cancel(&self.channel).await?;
-                if let Some(prefetch) = prefetch {
-                    subscription.subscribe(&self.channel, prefetch).await?;
-                }
+                subscription.change(&self.channel, prefetch).await?;
+                self.probation.begin();
             }
         }
         self.close().await
@@ -106,10 +107,14 @@ impl Session {
             while let Poll::Ready(delivery) = self.source.poll_next(cx) {
                 self.receive(delivery?, Queue::Source);
             }
-            self.flow = link.exchange(cx.waker(), &mut self.events, &mut self.commands);
+            let events = if self.probation.is_over() { &mut self.events } else { &mut Vec::new() };
+            self.flow = link.exchange(cx.waker(), events, &mut self.commands);
             self.obey();
-            let Poll::Ready(stored) = self.outbox.poll_stored(cx) else { break };
-            self.settle(stored);
+            match self.outbox.poll_stored(cx) {
+                Poll::Ready(stored) => self.settle(stored),
+                Poll::Pending if self.probation.poll_end(cx, self.outbox.is_busy()) => {}
+                Poll::Pending => break,
+            }
         }
         if self.acks.finished() > 0 && !std::mem::replace(&mut self.lingering, true) {
             self.alarm.as_mut().reset(Instant::now() + ACK_LINGER);
@@ -201,7 +206,8 @@ impl Session {
                 _ => (fits && !paused).then_some((queue, Some(wanted))),
             }
         };
-        change(Queue::Due, self.due.prefetch(), deep).or_else(|| change(Queue::Source, self.source.prefetch(), source))
+        let due = change(Queue::Due, self.due.prefetch(), deep).filter(|_| self.probation.is_over());
+        due.or_else(|| change(Queue::Source, self.source.prefetch(), source))
     }
 
     async fn close(&mut self) -> Result<(), Fault> {

@@ -9,12 +9,14 @@ use steadfast::Error;
 use steadfast::adapter::{Command, Event, Link, Profile, Source, WaitsIn};
 use tokio::time::Instant;
 
-use crate::connection::retry_wait;
+use crate::connection::{FaultKind, retry_wait};
 use crate::record::AmqpRecord;
 use crate::session::Session;
 use crate::settings::Amqp;
 
 const SUBJECT: &str = "connection";
+const UNREADABLE: &str = "consumption has halted at a message whose routing key, header name or property is not UTF-8; \
+                          take it out of the queue with another client, then restart";
 /// A session that lasts this long resets the backoff.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -54,11 +56,17 @@ impl Source for Amqp {
                         )));
                     }
                     events.push(Event::Lost(vec![epoch]));
+                    // Each reconnect, or restart, would bring it and its neighbours closer to the delivery limit.
+                    if fault.kind == FaultKind::Unreadable {
+                        link.health.problem(SUBJECT, UNREADABLE);
+                        closed(&link, &mut events).await;
+                        return Ok(());
+                    }
                     failures *= u32::from(began.elapsed() < STABLE);
                     fault
                 }
                 // Later refusals are waited out: a queue that is being replaced comes back.
-                Err(fault) if fault.refused && epoch == 0 => {
+                Err(fault) if fault.kind == FaultKind::Refused && epoch == 0 => {
                     return Err(Error::Broker(format!("RabbitMQ at {address} refused: {}", fault.text)));
                 }
                 Err(fault) => fault,

@@ -25,18 +25,20 @@ impl Subscription {
         self.active.as_ref().map(|(_, prefetch)| *prefetch)
     }
 
-    pub async fn cancel(&mut self, channel: &Channel) -> lapin::Result<()> {
-        if let Some((consumer, _)) = self.active.take() {
+    /// Subscribes with this prefetch, or with `None` pauses.
+    pub async fn change(&mut self, channel: &Channel, prefetch: Option<usize>) -> lapin::Result<()> {
+        let old = self.active.take();
+        // The new consumer comes first, because an auto-delete queue goes with its last one.
+        if let Some(prefetch) = prefetch {
+            channel.basic_qos(prefetch.try_into().unwrap_or(u16::MAX), BasicQosOptions::default()).await?;
+            let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
+            let consumer = channel.basic_consume(self.queue.clone(), "".into(), options, arguments).await?;
+            self.active = Some((consumer, prefetch));
+        }
+        if let Some((consumer, _)) = old {
             channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
             self.ending.push(consumer);
         }
-        Ok(())
-    }
-
-    pub async fn subscribe(&mut self, channel: &Channel, prefetch: usize) -> lapin::Result<()> {
-        channel.basic_qos(prefetch.try_into().unwrap_or(u16::MAX), BasicQosOptions::default()).await?;
-        let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
-        self.active = Some((channel.basic_consume(self.queue.clone(), "".into(), options, arguments).await?, prefetch));
         Ok(())
     }
 

@@ -61,11 +61,17 @@ impl Plan {
                 ("partitioner", "murmur2_random"),
                 // A record may have fitted its own topic only because it was compressed.
                 ("compression.codec", "zstd"),
-                ("message.timeout.ms", "30000"),
+                // The broker's size limit applies to a whole batch, and our topics allow at least 256 KiB.
+                ("batch.size", "131072"),
                 ("queue.buffering.max.kbytes", "131072"),
             ],
-            // The topic's limit is the one that counts.
-            &[("enable.idempotence", "true"), ("message.max.bytes", "1000000000")],
+            &[
+                ("enable.idempotence", "true"),
+                // A write that timed out would be overtaken by later ones.
+                ("message.timeout.ms", "0"),
+                // The topic's limit is the one that counts.
+                ("message.max.bytes", "1000000000"),
+            ],
         )
     }
 

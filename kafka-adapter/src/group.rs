@@ -137,6 +137,10 @@ fn answer(consumer: &BaseConsumer<Listener>, rebalance: &Rebalance) -> KafkaResu
 impl ClientContext for Listener {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.saw_event.store(true, Ordering::Relaxed);
+        // The group's offset is gone, so records may have expired unread.
+        if facility == "OFFSET" && matches!(level, RDKafkaLogLevel::Warning) {
+            tracing::warn!("{message}; check that the topic's retention outlasts an outage");
+        }
         Quiet.log(level, facility, message);
     }
 

@@ -1,9 +1,15 @@
 use std::collections::BTreeMap;
 
+/// An offset, and a serial number that tells it from an earlier read of the same offset.
+pub(crate) type Place = (i64, u64);
+
 /// Which offsets of one partition may be committed.
+///
+/// Offsets go back when a log is truncated or a topic recreated. What was read before is still seen through, and the
+/// commit passes neither it nor the new reading.
 pub(crate) struct Ledger<T> {
     /// Read, but neither finished nor stored.
-    open: BTreeMap<i64, T>,
+    open: BTreeMap<Place, T>,
     /// One past the last offset read.
     next: Option<i64>,
     highest_finished: i64,
@@ -21,19 +27,18 @@ impl<T> Ledger<T> {
         self.next
     }
 
-    /// Offsets must rise.
-    pub fn read(&mut self, offset: i64, record: T) {
-        self.open.insert(offset, record);
-        self.next = Some(offset.saturating_add(1));
+    pub fn read(&mut self, place: Place, record: T) {
+        self.open.insert(place, record);
+        self.next = Some(place.0.saturating_add(1));
     }
 
-    pub fn store(&mut self, offset: i64) {
-        self.open.remove(&offset);
+    pub fn store(&mut self, place: Place) {
+        self.open.remove(&place);
     }
 
-    pub fn finish(&mut self, offset: i64) {
-        self.open.remove(&offset);
-        self.highest_finished = self.highest_finished.max(offset);
+    pub fn finish(&mut self, place: Place) {
+        self.open.remove(&place);
+        self.highest_finished = self.highest_finished.max(place.0);
     }
 
     /// Holds the commit where it is now, until the barrier is lifted.
@@ -49,16 +54,16 @@ impl<T> Ledger<T> {
 
     /// The offset to commit, if any.
     pub fn position(&self) -> Option<i64> {
-        self.barriers.values().next().copied().unwrap_or_else(|| self.first_open())
+        self.barriers.values().next().map_or(self.first_open(), |&barrier| barrier.min(self.first_open()))
     }
 
     fn first_open(&self) -> Option<i64> {
-        self.open.keys().next().copied().or(self.next)
+        self.next.map(|next| self.open.keys().next().map_or(next, |&(offset, _)| offset.min(next)))
     }
 
     /// The open records that keep the commit from passing a finished one.
     pub fn stragglers(&self) -> impl Iterator<Item = &T> {
-        self.open.range(..self.highest_finished).map(|(_, record)| record)
+        self.open.range(..(self.highest_finished, 0)).map(|(_, record)| record)
     }
 }
 
@@ -73,16 +78,29 @@ mod tests {
     fn a_barrier_holds_the_commit_until_it_is_lifted() {
         let mut ledger = Ledger::new();
         let before_any_read = ledger.set_barrier();
-        ledger.read(5, ());
-        ledger.read(9, ());
-        ledger.finish(5);
+        ledger.read((5, 0), ());
+        ledger.read((9, 0), ());
+        ledger.finish((5, 0));
         let second = ledger.set_barrier();
-        ledger.finish(9);
+        ledger.finish((9, 0));
         assert_eq!(ledger.position(), None);
         ledger.lift_barrier(before_any_read);
         assert_eq!(ledger.position(), Some(9));
         ledger.lift_barrier(second);
         assert_eq!(ledger.position(), Some(10));
+    }
+
+    #[test]
+    fn offsets_that_go_back_let_the_commit_pass_nothing_unfinished() {
+        let mut ledger = Ledger::new();
+        [(7, 1), (8, 2), (9, 3), (8, 4)].into_iter().for_each(|place| ledger.read(place, ()));
+        ledger.finish((8, 4));
+        assert_eq!(ledger.position(), Some(7));
+        ledger.finish((7, 1));
+        assert_eq!(ledger.position(), Some(8));
+        ledger.read((0, 5), ());
+        ledger.finish((0, 5));
+        assert_eq!(ledger.position(), Some(1));
     }
 
     proptest! {
@@ -93,9 +111,9 @@ mod tests {
             order in Just((0..40_i64).map(|n| n * 3).collect::<Vec<_>>()).prop_shuffle(),
         ) {
             let mut ledger = Ledger::new();
-            (0..40).for_each(|n| ledger.read(n * 3, n * 3));
+            (0..40).for_each(|n| ledger.read((n * 3, 0), n * 3));
             for (done, &offset) in order.iter().enumerate() {
-                ledger.finish(offset);
+                ledger.finish((offset, 0));
                 let (finished, open) = order.split_at(done + 1);
                 prop_assert_eq!(ledger.position(), Some(open.iter().copied().min().unwrap_or(118)));
                 let pinning = open.iter().filter(|&offset| finished.iter().any(|later| later > offset)).count();

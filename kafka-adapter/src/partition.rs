@@ -56,6 +56,8 @@ pub(crate) struct Partition {
     /// Source records that came before that.
     early: Vec<Content>,
     ahead: VecDeque<Entry>,
+    /// The offset, timestamp and payload length of the last source record.
+    last_read: Option<(i64, i64, Option<usize>)>,
     serials: u64,
     unconfirmed: usize,
     unique: fastrand::Rng,
@@ -73,6 +75,7 @@ impl Partition {
             log_partition: None,
             early: Vec::new(),
             ahead: VecDeque::new(),
+            last_read: None,
             serials: 0,
             unconfirmed: 0,
             unique: fastrand::Rng::with_seed(seed),
@@ -107,6 +110,11 @@ impl Partition {
         if !self.is_restored() {
             return self.early.push(content);
         }
+        // librdkafka can repeat the record that was being polled as it paused for a rebalance.
+        let mark = content.timestamp.map(|time| (content.offset, time, content.payload.as_ref().map(Vec::len)));
+        if std::mem::replace(&mut self.last_read, mark) == mark && mark.is_some() {
+            return;
+        }
         let mut has_twin = false;
         while let Some(entry) = self.ahead.pop_front_if(|entry| entry.content.offset <= content.offset) {
             // After a topic is recreated, the same offset is another record.
@@ -123,7 +131,7 @@ impl Partition {
     fn revive(&mut self, entry: Entry, from_source: bool, output: &mut Output) {
         let record = self.adopt(entry.content, from_source, output);
         if from_source {
-            self.ledger.store(record.content.offset);
+            self.ledger.store(record.place());
         }
         self.entries.insert(record.serial, (entry.address, 0));
         output.deliveries.push_back((record, Some(entry.state)));
@@ -134,7 +142,7 @@ impl Partition {
         let (route, partition, epoch, serial) = (Arc::clone(&self.route), self.number, self.epoch, self.serials);
         let record = output.spares.share(KafkaRecord { route, partition, epoch, serial, from_source, content });
         if from_source {
-            self.ledger.read(record.content.offset, Arc::clone(&record));
+            self.ledger.read(record.place(), Arc::clone(&record));
         }
         record
     }
@@ -143,12 +151,14 @@ impl Partition {
         // Were its successor committed first, a crash would replay this record alone, out of order.
         let ended = self.entries.remove(&record.serial).map(|(address, _)| (address, self.ledger.set_barrier()));
         if record.from_source {
-            self.ledger.finish(record.content.offset);
+            self.ledger.finish(record.place());
         }
-        match ended {
-            Some((address, barrier)) => self.write(record, Purpose::Tombstone { address, barrier }, output),
-            None => output.spares.keep(record),
+        if let Some((address, barrier)) = ended {
+            // The engine no longer counts the content, so a tombstone that has to wait must not hold it.
+            let husk = KafkaRecord { route: Arc::clone(&record.route), content: Content::default(), ..*record };
+            self.write(Arc::new(husk), Purpose::Tombstone { address, barrier }, output);
         }
+        output.spares.keep(record);
     }
 
     pub fn checkpoint(&mut self, record: Arc<KafkaRecord>, state: State, output: &mut Output) {
@@ -183,7 +193,7 @@ impl Partition {
     pub fn confirm(&mut self, write: Write, output: &mut Output) -> Option<Id> {
         self.unconfirmed -= 1;
         match write.purpose {
-            Purpose::Put { .. } if write.record.from_source => self.ledger.store(write.record.content.offset),
+            Purpose::Put { .. } if write.record.from_source => self.ledger.store(write.record.place()),
             Purpose::Put { .. } => {}
             Purpose::Tombstone { barrier, .. } => self.ledger.lift_barrier(barrier),
             Purpose::DeadLetter { id, .. } => {
@@ -242,6 +252,15 @@ mod tests {
         let seen: Vec<_> =
             output.deliveries.iter().map(|(record, state)| (record.content.offset, state.is_some())).collect();
         assert_eq!(seen, [(2, true), (4, false), (5, true), (6, true), (7, false), (8, true), (8, false)]);
+    }
+
+    #[test]
+    fn a_repeat_of_the_last_record_is_dropped_but_another_at_its_offset_is_not() {
+        let (mut partition, mut output) = partition(vec![], vec![], &[]);
+        for timestamp in [1, 1, 2] {
+            partition.read(Content { timestamp: Some(timestamp), ..content(5) }, &mut output);
+        }
+        assert_eq!(output.deliveries.len(), 2);
     }
 
     #[test]

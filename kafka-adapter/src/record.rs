@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use steadfast::adapter::{Epoch, Record};
 use steadfast::{Header, Origin};
 
+use crate::ledger::Place;
 use crate::settings::Route;
 
 /// What a producer sent. Retry entries store it, so its fields and their order are a stored format.
@@ -44,6 +45,12 @@ pub struct KafkaRecord {
     /// Read from the source topic in this epoch, not only from the retry log.
     pub(crate) from_source: bool,
     pub(crate) content: Content,
+}
+
+impl KafkaRecord {
+    pub(crate) fn place(&self) -> Place {
+        (self.content.offset, self.serial)
+    }
 }
 
 impl Content {

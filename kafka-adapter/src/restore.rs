@@ -37,20 +37,21 @@ impl Restore {
         let ((sender, result), driver) = (mpsc::sync_channel(1), thread::current());
         let read = move || {
             let reader = plan.log_reader_config().create_with_context(Quiet).map_err(|error| error.to_string());
-            let restored = reader.as_ref().map_err(String::clone).and_then(|reader| {
-                requests
-                    .iter()
-                    .map(|request| restore_topic(reader, &plan.group, request))
-                    .collect::<Result<Vec<_>, _>>()
-            });
-            match &restored {
-                Ok(_) => health.resolved(SUBJECT),
-                Err(problem) => {
+            let (mut restored, mut problem) = (Vec::new(), None);
+            for request in &requests {
+                match reader.as_ref().map_err(String::clone).and_then(|it| restore_topic(it, &plan.group, request)) {
+                    Ok(partitions) => restored.extend(partitions),
+                    Err(error) => problem = Some(error),
+                }
+            }
+            match problem {
+                None => health.resolved(SUBJECT),
+                Some(problem) => {
                     health.problem(SUBJECT, format!("cannot read the retry log, so its partitions wait: {problem}"));
                     thread::sleep(RETRY_AFTER);
                 }
             }
-            let _ = sender.send(restored.into_iter().flatten().flatten().collect());
+            let _ = sender.send(restored);
             driver.unpark();
         };
         crate::source::spawn("steadfast-restore", read)?;

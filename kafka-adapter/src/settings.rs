@@ -14,7 +14,15 @@ const RESERVED: [(&[&str], &str); 5] = [
         "remove it: Steadfast commits only what is finished or stored",
     ),
     (
-        &["acks", "request.required.acks", "enable.idempotence", "transactional.id", "delivery.report.only.error"],
+        &[
+            "acks",
+            "request.required.acks",
+            "enable.idempotence",
+            "transactional.id",
+            "delivery.report.only.error",
+            "message.timeout.ms",
+            "delivery.timeout.ms",
+        ],
         "remove it: copies must be confirmed by every replica, in order",
     ),
     (

@@ -12,7 +12,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
 use steadfast::Error;
-use steadfast::adapter::{Cause, HEADER_PREFIX, Health, Record};
+use steadfast::adapter::{Cause, Epoch, HEADER_PREFIX, Health, Record};
 
 use crate::clients::{Quiet, config_error};
 use crate::entry;
@@ -66,6 +66,12 @@ impl Writer {
 
     pub fn unconfirmed(&self) -> usize {
         self.in_flight.len() + self.failed.len()
+    }
+
+    /// The epochs of the retry log's writes that are on their way.
+    pub fn epochs_in_flight(&self) -> impl Iterator<Item = Epoch> {
+        let writes = self.in_flight.values().map(|(_, write)| write);
+        writes.filter(|write| !matches!(write.purpose, Purpose::DeadLetter { .. })).map(|write| write.record.epoch)
     }
 
     /// Sends writes in order, stopping while the producer's queue is full. Those that failed go first when it is time.
@@ -125,8 +131,10 @@ impl Writer {
         let failing = !self.failed.is_empty() || self.last_failure.is_some_and(|last| now < last + SLOW);
         match slow {
             Some((_, write)) if !self.troubled => {
-                let problem =
-                    format!("{} is not confirming writes, so messages wait; check that it exists", write.topic());
+                let problem = format!(
+                    "{} is not confirming writes, so messages wait; check the cluster, and that the topic exists",
+                    write.topic()
+                );
                 self.health.problem(SUBJECT, problem);
             }
             None if self.troubled && !failing => self.health.resolved(SUBJECT),

@@ -58,7 +58,10 @@ impl<T: Clone> Engine<T> {
         };
         let ended = gate.finish(now, self.rules.member, call, signal);
         match outcome {
-            _ if slot.tenure == Tenure::Orphaned => drop(self.release(now, id)),
+            _ if slot.tenure == Tenure::Orphaned => {
+                self.actions.cancels.retain(|&cancelled| cancelled != id);
+                self.release(now, id);
+            }
             Outcome::Cancelled => drop(self.release(now, id)),
             Outcome::Succeeded => {
                 if let Some(failed) = slot.attempts.last_failure() {

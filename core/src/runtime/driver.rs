@@ -1,6 +1,6 @@
 use std::future::{Future, poll_fn};
 use std::hash::BuildHasher;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::task::{JoinError, JoinSet};
+use tokio::task::{JoinError, JoinSet, coop};
 use tokio::time::{Instant, Sleep};
 
 use super::workers::{Refill, Workers};
@@ -178,7 +178,8 @@ impl<R: Record, H: Handler> Driver<R, H> {
         if at < self.alarm_at || self.alarm.is_elapsed() {
             self.alarm_at = at;
             self.alarm.as_mut().reset(Instant::now() + at.since(now));
-            if self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
+            // A task that has used up its budget would not register the waker.
+            if pin!(coop::unconstrained(self.alarm.as_mut())).poll(&mut Context::from_waker(&self.waker)).is_ready() {
                 self.waker.wake_by_ref();
             }
         }

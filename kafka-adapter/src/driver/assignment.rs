@@ -79,15 +79,6 @@ impl Driver {
         self.owned.push(Owned { partition, paused: false, revoked: false, committed: None });
     }
 
-    /// Begins a partition afresh, as the last of those owned, because its offsets have gone back.
-    pub(super) fn start_over(&mut self, index: usize) {
-        let Partition { route, number, epoch, .. } = self.owned.remove(index).partition;
-        tracing::warn!(consumer = self.link.consumer, topic = route.source, partition = number, "offsets went back");
-        self.output.deliveries.retain(|(record, _)| record.epoch != epoch);
-        self.events.push(Event::Lost(vec![epoch]));
-        self.own(route, number);
-    }
-
     pub(super) fn advance_restore(&mut self) -> Result<(), Error> {
         if let Some(restore) = &self.restore {
             let Some(restored) = restore.poll() else { return Ok(()) };
@@ -105,7 +96,9 @@ impl Driver {
                 None => requests.push((Arc::clone(&partition.route), [(partition.number, partition.epoch)].into())),
             }
         }
-        if !requests.is_empty() {
+        // This member's own late writes for partitions that it lost must be in the log that it reads.
+        let is_owned = |epoch| self.owned.iter().any(|owned| owned.partition.epoch == epoch);
+        if !requests.is_empty() && self.writer.epochs_in_flight().all(is_owned) {
             self.restore = Some(Restore::start(Arc::clone(&self.plan), requests, self.link.health.clone())?);
         }
         Ok(())

@@ -25,7 +25,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Driver {
     pub(super) fn take_records(&mut self, now: Instant, mut flow: Flow) -> Result<(), Error> {
-        if self.writer.unconfirmed() + self.output.writes.len() >= self.link.limits.messages.max(BATCH) {
+        // Writes that are left unsent mean that the producer's queue is full.
+        if !self.output.writes.is_empty() || self.writer.unconfirmed() >= self.link.limits.messages.max(BATCH) {
             flow.messages = 0;
         }
         self.deliver(&mut flow);
@@ -90,16 +91,10 @@ impl Driver {
             let Some(index) = self.owned.iter().position(matches) else { return };
             *last = index;
         }
-        let owned = &self.owned[*last];
-        if owned.revoked {
-            return;
+        let owned = &mut self.owned[*last];
+        if !owned.revoked {
+            owned.partition.read(Content::copy(message, self.output.spares.buffers()), &mut self.output);
         }
-        if owned.partition.next_offset().is_some_and(|next| message.offset() < next) {
-            self.start_over(*last);
-            *last = self.owned.len() - 1;
-        }
-        let content = Content::copy(message, self.output.spares.buffers());
-        self.owned[*last].partition.read(content, &mut self.output);
     }
 
     fn deliver(&mut self, flow: &mut Flow) {

@@ -15,7 +15,7 @@ use steadfast::adapter::{Command, Epoch, Event, Link};
 
 use crate::entry::State;
 use crate::group::Group;
-use crate::partition::{Output, Partition};
+use crate::partition::{Output, Partition, Purpose};
 use crate::record::KafkaRecord;
 use crate::restore::Restore;
 use crate::settings::Plan;
@@ -131,7 +131,9 @@ impl Driver {
             self.events.extend(stored.map(Event::Stored));
         }
         self.writer.send(now, &mut self.output.writes, |write| {
-            find(&mut self.owned, write.record.epoch).is_some_and(|partition| partition.still_wants(write))
+            // A tombstone is true whoever owns the partition, and a gap in them would break a key's order.
+            let is_tombstone = matches!(write.purpose, Purpose::Tombstone { .. });
+            find(&mut self.owned, write.record.epoch).map_or(is_tombstone, |partition| partition.still_wants(write))
         });
         Ok(())
     }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use lapin::BasicProperties;
 use lapin::options::{QueueDeclareOptions, QueuePurgeOptions};
 use lapin::types::{AMQPValue, FieldArray, FieldTable};
 use lapin::uri::AMQPUri;
-use steadfast::testing::guarantees;
+use lapin::{BasicProperties, Connection};
+use steadfast::testing::{TestMessage, guarantees};
 use steadfast::{BreakerState, Consumer, Downstream, Failure, Message, Phase, Retry};
 use steadfast_amqp::Amqp;
 use steadfast_tests::{AmqpFixture, Broker, CONSUMER, eventually};
@@ -214,4 +214,56 @@ async fn an_unreachable_broker_is_reported_and_does_not_block_a_stop() {
     let running = scene.start(Consumer::new(CONSUMER, source), async |_| Ok(()));
     running.until("health says why", |status| status.problems.contains_key("connection")).await;
     assert_eq!(running.stop().await.received, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_the_client_cannot_parse_halts_consumption_and_is_not_redelivered_to_death() {
+    let scene = Scene::new().await;
+    let mut uri: AMQPUri = scene.broker.url.parse().unwrap();
+    let spoil = |bytes: &mut [u8]| {
+        if let Some(at) = bytes.windows(8).position(|window| window == b"SPOIL-ME") {
+            bytes[at] = 0xff;
+        }
+    };
+    let proxy = Proxy::rewriting(format!("{}:{}", uri.authority.host, uri.authority.port), spoil).await;
+    (uri.authority.host, uri.authority.port) = ("127.0.0.1".into(), proxy.port);
+    let producer = Connection::connect_uri(uri, Default::default()).await.unwrap();
+    let (channel, queue) = (producer.create_channel().await.unwrap(), scene.broker.queue.as_str());
+    let properties = BasicProperties::default().with_correlation_id("SPOIL-ME".into());
+    channel.basic_publish("".into(), queue.into(), Default::default(), b"0", properties).await.unwrap();
+    eventually("it is in the queue", async || ready(&scene, queue).await == 1).await;
+    scene.publish(numbered(1..10, 1)).await;
+
+    let running = scene.start(scene.consumer(), async |_| Ok(()));
+    running.until("health says why", |status| status.problems.values().any(|it| it.contains("not UTF-8"))).await;
+    eventually("all are back in the queue", async || ready(&scene, queue).await == 10).await;
+    running.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn often_redelivered_messages_are_safe_before_any_handler_runs() {
+    let scene = Scene::new().await;
+    scene.publish(numbered(0..100, 1)).await;
+    for _ in 0..2 {
+        scene.broker.peek(&scene.broker.queue).await;
+    }
+    let running = scene.start(scene.consumer(), async |_| std::future::pending().await);
+    running.until("a handler runs", |status| status.stats.running > 0).await;
+    running.crash().await;
+    let due = scene.broker.own_queue("retry.due");
+    eventually("all are in the due queue", async || ready(&scene, &due).await == 100).await;
+    assert_eq!(ready(&scene, &scene.broker.queue).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn headers_that_fill_the_frame_hold_up_only_their_own_message() {
+    let scene = Scene::new().await;
+    scene.publish(vec![TestMessage::new("0").header("large", vec![b'x'; 130_900])]).await;
+    scene.publish(numbered(1..20, 1)).await;
+    let running = scene.start(scene.consumer().grace(ms(100)), async |_| Err(Failure::reject("bad")));
+    running.until("the others are stored", |status| status.stats.dead_lettered == 19).await;
+    running.until("health says why", |status| status.problems.values().any(|it| it.contains("frame_max"))).await;
+    running.stop().await;
+    assert_eq!(scene.broker.dead_letters().await.len(), 19);
+    eventually("it is back in its queue", async || ready(&scene, &scene.broker.queue).await == 1).await;
 }

@@ -9,7 +9,7 @@ use rdkafka::message::{Header, Headers, OwnedHeaders};
 use rdkafka::producer::FutureRecord;
 use rdkafka::{Message as _, Timestamp};
 use steadfast::testing::{TestMessage, guarantees};
-use steadfast::{BreakerState, Consumer, Downstream, Failure, Message, Retry};
+use steadfast::{BreakerState, Consumer, Downstream, Failure, Message, Order, Retry};
 use steadfast_kafka::Kafka;
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
 use tokio::time::sleep;
@@ -34,8 +34,12 @@ async fn scaling_repeats_nothing(property: (&str, &str)) {
     let mut published = 0;
     let mut keep_busy_until_working = async |member: &Running| {
         eventually("the new member has done some work", async || {
-            scene.publish(numbered(published..published + 20, 50)).await;
-            published += 20;
+            // A hot key's backlog leaves unfinished offsets below finished ones.
+            let skewed = |message: TestMessage| {
+                if number(&message.payload).is_multiple_of(4) { message.key("hot") } else { message }
+            };
+            scene.publish(numbered(published..published + 12, 50).into_iter().map(skewed).collect()).await;
+            published += 12;
             member.monitor.status().stats.succeeded >= 100
         })
         .await;
@@ -222,4 +226,16 @@ async fn an_unreachable_cluster_is_reported_and_does_not_block_a_stop() {
     let running = scene.start(Consumer::new(CONSUMER, source), async |_| Ok(()));
     running.until("health says why", |status| status.problems.contains_key("connection")).await;
     assert_eq!(running.stop().await.received, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_burst_of_copies_fits_topics_with_a_small_size_limit() {
+    let scene = Scene::new().await;
+    let noise = || (0..20_000).map(|_| fastrand::u8(..)).collect::<Vec<_>>();
+    scene.publish((0..200).map(|_| TestMessage::new(noise()).key("one partition")).collect()).await;
+    let small = AlterConfig::new(ResourceSpecifier::Topic(&scene.broker.topic)).set("max.message.bytes", "30000");
+    scene.broker.admin.alter_configs([&small], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    let running = scene.start(scene.consumer().order(Order::None), async |_| Err(Failure::reject("bad")));
+    running.until("all are dead letters", |status| status.stats.dead_lettered == 200).await;
+    running.stop().await;
 }

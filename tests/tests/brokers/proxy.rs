@@ -1,5 +1,6 @@
 //! A TCP proxy on loopback, for cutting a consumer off from the test broker.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -12,6 +13,11 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(target: String) -> Self {
+        Self::rewriting(target, |_| {}).await
+    }
+
+    /// Changes what the client sends, for writing bytes that its library would refuse.
+    pub async fn rewriting(target: String, rewrite: fn(&mut [u8])) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (port, (open, mut is_open)) = (listener.local_addr().unwrap().port(), watch::channel(true));
         let mut task = JoinSet::new();
@@ -20,10 +26,10 @@ impl Proxy {
             loop {
                 tokio::select! {
                     Ok(()) = is_open.changed() => connections.shutdown().await,
-                    Ok((mut client, _)) = listener.accept() => if *is_open.borrow() {
-                        let mut server = TcpStream::connect(&target).await.unwrap();
+                    Ok((client, _)) = listener.accept() => if *is_open.borrow() {
+                        let server = TcpStream::connect(&target).await.unwrap();
                         client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
-                        connections.spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+                        connections.spawn(async move { relay(client, server, rewrite).await });
                     },
                 }
             }
@@ -34,5 +40,22 @@ impl Proxy {
     /// Drops every connection, and then accepts new ones or does not.
     pub fn cut(&self, then_accept: bool) {
         self.open.send_replace(then_accept);
+    }
+}
+
+async fn relay(mut client: TcpStream, mut server: TcpStream, rewrite: fn(&mut [u8])) {
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let upstream = async {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
+            rewrite(&mut buffer[..length]);
+            if to_server.write_all(&buffer[..length]).await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        () = upstream => {}
+        _ = tokio::io::copy(&mut from_server, &mut to_client) => {}
     }
 }
