@@ -1,11 +1,9 @@
 //! The stored forms of a retry and of a dead letter.
 
-use std::time::{Duration, SystemTime};
-
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use steadfast::Origin;
-use steadfast::adapter::{Attempts, Cause, HEADER_PREFIX, Waiting};
+use steadfast::adapter::{Attempts, Cause, HEADER_PREFIX, RetryState};
 
 use crate::record::Content;
 use crate::topology::text;
@@ -14,31 +12,6 @@ pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
 const RETRY: &str = "steadfast-retry";
 const FORMAT: i64 = 1;
 const PERSISTENT: u8 = 2;
-
-/// A retry's state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct State {
-    attempts: Attempts,
-    /// Milliseconds since the Unix epoch.
-    due: i64,
-}
-
-impl State {
-    pub fn new(waiting: Waiting, now: SystemTime) -> Self {
-        // Rounded up, because a retry is never early.
-        let due = (since_epoch(now) + waiting.delay).as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX);
-        Self { attempts: waiting.attempts, due }
-    }
-
-    pub fn waiting(self, now: SystemTime) -> Waiting {
-        let due = Duration::from_millis(self.due.try_into().unwrap_or(0));
-        Waiting { attempts: self.attempts, delay: due.saturating_sub(since_epoch(now)) }
-    }
-}
-
-fn since_epoch(time: SystemTime) -> Duration {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
-}
 
 /// Headers that the broker acts on or rewrites on the way through a delay queue.
 fn is_active(name: &str) -> bool {
@@ -82,13 +55,13 @@ fn displaced(content: &Content) -> impl Iterator<Item = (&'static str, &ShortStr
 }
 
 /// A retry's properties. One table holds its state and all that was displaced.
-pub(crate) fn retry(content: &Content, state: State) -> BasicProperties {
+pub(crate) fn retry(content: &Content, state: RetryState) -> BasicProperties {
     let (mut headers, mut kept, mut table) = (FieldTable::default(), FieldTable::default(), FieldTable::default());
     for (name, value) in content.headers().filter(|(name, _)| name.as_str() != DELIVERY_COUNT) {
         if is_active(name.as_str()) { &mut kept } else { &mut headers }.insert(name.clone(), value.clone());
     }
     table.insert("format".into(), AMQPValue::LongLongInt(FORMAT));
-    table.insert("due".into(), AMQPValue::LongLongInt(state.due));
+    table.insert("due".into(), AMQPValue::LongLongInt(state.due.try_into().unwrap_or(i64::MAX)));
     table.insert("attempts".into(), text(&state.attempts.to_string()));
     table.insert("headers".into(), AMQPValue::FieldTable(kept));
     for (name, value) in displaced(content) {
@@ -99,9 +72,9 @@ pub(crate) fn retry(content: &Content, state: State) -> BasicProperties {
 }
 
 /// Turns a message from the due queue back into the original. One that someone else put there starts afresh.
-pub(crate) fn restore(content: Content) -> (Content, State) {
+pub(crate) fn restore(content: Content) -> (Content, RetryState) {
     let Some(table) = content.header(RETRY).and_then(AMQPValue::as_field_table).map(FieldTable::inner) else {
-        return (content, State::default());
+        return (content, RetryState::default());
     };
     let field = |name: &str| std::str::from_utf8(table.get(name)?.as_long_string()?.as_bytes()).ok();
     let short = |name: &str| ShortString::try_new(field(name)?).ok();
@@ -112,9 +85,9 @@ pub(crate) fn restore(content: Content) -> (Content, State) {
     let mut properties = with_headers(&content.properties, headers);
     properties = short("user-id").into_iter().fold(properties, BasicProperties::with_user_id);
     properties = short("expiration").into_iter().fold(properties, BasicProperties::with_expiration);
-    let state = State {
+    let state = RetryState {
         attempts: field("attempts").and_then(Attempts::parse).unwrap_or_default(),
-        due: table.get("due").and_then(AMQPValue::as_long_long_int).unwrap_or(0),
+        due: table.get("due").and_then(|due| due.as_long_long_int()?.try_into().ok()).unwrap_or(0),
     };
     let (exchange, routing_key) = (short("exchange").unwrap_or_default(), short("routing-key").unwrap_or_default());
     (Content { exchange, routing_key, properties, payload: content.payload }, state)
@@ -190,7 +163,7 @@ mod tests {
         for value in [text("junk"), AMQPValue::FieldTable(damaged)] {
             let properties = BasicProperties::default().with_headers(table([(RETRY, value)]));
             let (_, state) = restore(Content { properties, ..Content::default() });
-            assert_eq!(state.waiting(SystemTime::now()), Waiting::default());
+            assert_eq!(state, RetryState::default());
         }
     }
 }

@@ -8,10 +8,10 @@ use futures_util::future::try_join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
 use lapin::{Channel, Confirmation, Connection};
-use steadfast::adapter::{Cause, Health, Id, Record};
+use steadfast::adapter::{Cause, Health, Id, Record, RetryState};
 
 use crate::connection::{Fault, connect};
-use crate::copy::{self, State};
+use crate::copy;
 use crate::record::{self, AmqpRecord};
 use crate::settings::Plan;
 
@@ -29,7 +29,7 @@ pub(crate) struct Job {
 }
 
 pub(crate) enum Form {
-    Retry(State),
+    Retry(RetryState),
     DeadLetter(Cause),
 }
 

@@ -11,12 +11,12 @@ use lapin::message::Delivery as Delivered;
 use lapin::options::BasicAckOptions;
 use lapin::types::AMQPValue;
 use lapin::{Channel, Connection};
-use steadfast::adapter::{Command, Delivery, Epoch, Event, Flow, Intake, Link, MAX_DELAY, Record};
+use steadfast::adapter::{Command, Delivery, Epoch, Event, Flow, Intake, Link, MAX_DELAY, Record, RetryState};
 use tokio::time::{Instant, Sleep};
 
 use crate::acks::{Ack, Acks};
 use crate::connection::{Fault, connect};
-use crate::copy::{self, DELIVERY_COUNT, State};
+use crate::copy::{self, DELIVERY_COUNT};
 use crate::outbox::Outbox;
 use crate::prefetch::Prefetch;
 use crate::probation::Probation;
@@ -133,7 +133,7 @@ impl Session {
             delivery;
         self.acks.deliver(tag);
         let content = Content { exchange, routing_key, properties, payload };
-        let (content, state) = if is_retry { copy::restore(content) } else { (content, State::default()) };
+        let (content, state) = if is_retry { copy::restore(content) } else { (content, RetryState::default()) };
         let waiting = is_retry.then(|| state.waiting(SystemTime::now()));
         let moves_on = match waiting {
             Some(waiting) => waiting.delay > LONGEST_REMAINDER && waiting.delay <= MAX_DELAY,
@@ -159,7 +159,7 @@ impl Session {
                     continue;
                 }
                 Command::Requeue(id, record, waiting) => {
-                    (id, record, Form::Retry(State::new(waiting, SystemTime::now())))
+                    (id, record, Form::Retry(RetryState::new(waiting, SystemTime::now())))
                 }
                 Command::DeadLetter(id, record, cause) => (id, record, Form::DeadLetter(cause)),
                 Command::Close => {

@@ -55,6 +55,7 @@ mod settings;
 pub mod testing;
 mod time;
 
+pub use adapter::Reason;
 pub use consumer::Consumer;
 pub use dedup::Dedup;
 pub use downstream::Downstream;

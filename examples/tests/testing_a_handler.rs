@@ -4,9 +4,8 @@
 
 use std::time::Duration;
 
-use steadfast::adapter::Reason;
 use steadfast::testing::{MemoryBroker, TestMessage};
-use steadfast::{Consumer, Retry};
+use steadfast::{Consumer, Reason, Retry};
 use steadfast_examples::charge;
 
 #[tokio::test(start_paused = true)]

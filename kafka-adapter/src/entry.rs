@@ -1,10 +1,9 @@
 //! The stored form of a waiting message in the retry topic.
 
 use std::borrow::Cow;
-use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use steadfast::adapter::{Attempts, Waiting};
+use steadfast::adapter::{Attempts, RetryState};
 
 use crate::record::Content;
 
@@ -17,19 +16,11 @@ pub(crate) struct Address {
     pub key: String,
 }
 
-/// An entry's retry state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct State {
-    attempts: Attempts,
-    /// Milliseconds since the Unix epoch, or 0 for a message that only waits for its key.
-    due: u64,
-}
-
 /// An entry that was read back.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub address: Address,
-    pub state: State,
+    pub state: RetryState,
     pub content: Content,
 }
 
@@ -39,22 +30,6 @@ struct Value<'a> {
     due: u64,
     attempts: String,
     content: Cow<'a, Content>,
-}
-
-impl State {
-    pub fn new(waiting: Waiting, now: SystemTime) -> Self {
-        // Rounded up, because a retry is never early.
-        let due = (since_epoch(now) + waiting.delay).as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
-        Self { attempts: waiting.attempts, due: if waiting.delay.is_zero() { 0 } else { due } }
-    }
-
-    pub fn waiting(self, now: SystemTime) -> Waiting {
-        Waiting { attempts: self.attempts, delay: Duration::from_millis(self.due).saturating_sub(since_epoch(now)) }
-    }
-}
-
-fn since_epoch(time: SystemTime) -> Duration {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
 
 pub(crate) fn key(topic: &str, partition: i32, offset: i64, unique: u64, group: &str) -> String {
@@ -69,7 +44,7 @@ pub(crate) fn owner(key: &str, topic: &str, group: &str) -> Option<i32> {
     }
 }
 
-pub(crate) fn encode(state: State, content: &Content) -> postcard::Result<Vec<u8>> {
+pub(crate) fn encode(state: RetryState, content: &Content) -> postcard::Result<Vec<u8>> {
     let (attempts, content) = (state.attempts.to_string(), Cow::Borrowed(content));
     postcard::to_allocvec(&Value { format: FORMAT, due: state.due, attempts, content })
 }
@@ -81,7 +56,7 @@ pub(crate) fn decode(address: Address, value: &[u8]) -> Result<Entry, String> {
     }
     let Value { due, attempts, content, .. } = postcard::from_bytes(value)
         .map_err(|error| format!("entry {key} is damaged ({error}); save it, then write a tombstone for its key"))?;
-    let state = State { attempts: Attempts::parse(&attempts).unwrap_or_default(), due };
+    let state = RetryState { attempts: Attempts::parse(&attempts).unwrap_or_default(), due };
     Ok(Entry { address, state, content: content.into_owned() })
 }
 
@@ -127,7 +102,7 @@ mod tests {
         ) {
             let headers = headers.into_iter().map(|(name, value)| RawHeader { name, value }).collect();
             let content = Content { offset, timestamp: None, key, payload, headers };
-            let value = encode(State::default(), &content).unwrap();
+            let value = encode(RetryState::default(), &content).unwrap();
             prop_assert_eq!(decode(address(), &value).unwrap().content, content);
             prop_assert!(decode(address(), &value[..cut.index(value.len())]).is_err());
         }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use steadfast::adapter::{Cause, Epoch, Id};
+use steadfast::adapter::{Cause, Epoch, Id, RetryState};
 
-use crate::entry::{self, Address, Entry, State};
+use crate::entry::{self, Address, Entry};
 use crate::ledger::Ledger;
 use crate::record::{Content, KafkaRecord};
 use crate::settings::Route;
@@ -19,7 +19,7 @@ pub(crate) struct Write {
 }
 
 pub(crate) enum Purpose {
-    Put { address: Address, state: State, version: u64 },
+    Put { address: Address, state: RetryState, version: u64 },
     Tombstone { address: Address, barrier: u64 },
     DeadLetter { id: Id, cause: Cause },
 }
@@ -28,7 +28,7 @@ pub(crate) enum Purpose {
 #[derive(Default)]
 pub(crate) struct Output {
     /// With the state of their entry, if they have one.
-    pub deliveries: VecDeque<(Arc<KafkaRecord>, Option<State>)>,
+    pub deliveries: VecDeque<(Arc<KafkaRecord>, Option<RetryState>)>,
     pub writes: VecDeque<Write>,
     pub spares: Spares,
 }
@@ -161,7 +161,7 @@ impl Partition {
         output.spares.keep(record);
     }
 
-    pub fn checkpoint(&mut self, record: Arc<KafkaRecord>, state: State, output: &mut Output) {
+    pub fn checkpoint(&mut self, record: Arc<KafkaRecord>, state: RetryState, output: &mut Output) {
         let (address, version) = self.entries.entry(record.serial).or_insert_with(|| {
             let (offset, unique) = (record.content.offset, self.unique.u64(..));
             let key = entry::key(&self.route.source, self.number, offset, unique, &self.group);
@@ -180,7 +180,7 @@ impl Partition {
     pub fn hand_over(&mut self, output: &mut Output) {
         let unstored = self.ledger.stragglers().filter(|record| !self.entries.contains_key(&record.serial));
         for record in unstored.cloned().collect::<Vec<_>>() {
-            self.checkpoint(record, State::default(), output);
+            self.checkpoint(record, RetryState::default(), output);
         }
     }
 
@@ -222,7 +222,7 @@ mod tests {
     }
 
     fn entry(content: Content) -> Entry {
-        Entry { address: Address { log_partition: 0, key: String::new() }, state: State::default(), content }
+        Entry { address: Address { log_partition: 0, key: String::new() }, state: RetryState::default(), content }
     }
 
     fn partition(passed: Vec<Entry>, ahead: Vec<Entry>, offsets: &[i64]) -> (Partition, Output) {
@@ -266,7 +266,7 @@ mod tests {
     #[test]
     fn the_commit_passes_a_failed_record_only_once_its_entry_is_confirmed() {
         let (mut partition, mut output) = partition(vec![], vec![], &[0, 1]);
-        partition.checkpoint(record(&output, 0), State::default(), &mut output);
+        partition.checkpoint(record(&output, 0), RetryState::default(), &mut output);
         partition.finish(record(&output, 1), &mut output);
         assert_eq!(partition.position(), Some(0));
         confirm_all(&mut partition, &mut output);
@@ -296,7 +296,7 @@ mod tests {
     #[test]
     fn a_failed_put_is_not_repeated_after_its_tombstone() {
         let (mut partition, mut output) = partition(vec![], vec![], &[0]);
-        partition.checkpoint(record(&output, 0), State::default(), &mut output);
+        partition.checkpoint(record(&output, 0), RetryState::default(), &mut output);
         let put = output.writes.pop_front().unwrap();
         assert!(partition.still_wants(&put));
         partition.finish(record(&output, 0), &mut output);

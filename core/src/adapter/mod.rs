@@ -5,6 +5,7 @@
 
 mod dead_letter;
 mod link;
+mod retry_state;
 
 use std::future::Future;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::time::Duration;
 pub use dead_letter::{Cause, HEADER_PREFIX, Reason};
 pub(crate) use link::EngineEnd;
 pub use link::{Flow, Intake, Limits, Link};
+pub use retry_state::RetryState;
 
 pub use crate::engine::{Attempts, Id};
 pub use crate::observe::Health;

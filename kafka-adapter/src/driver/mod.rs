@@ -11,9 +11,8 @@ use std::time::{Duration, Instant, SystemTime};
 use assignment::{Handover, Owned};
 use rdkafka::consumer::CommitMode;
 use steadfast::Error;
-use steadfast::adapter::{Command, Epoch, Event, Link};
+use steadfast::adapter::{Command, Epoch, Event, Link, RetryState};
 
-use crate::entry::State;
 use crate::group::Group;
 use crate::partition::{Output, Partition, Purpose};
 use crate::record::KafkaRecord;
@@ -112,7 +111,7 @@ impl Driver {
             }
             Command::Checkpoint(record, waiting) | Command::Requeue(_, record, waiting) => {
                 if let Some(partition) = find(owned, record.epoch) {
-                    partition.checkpoint(record, State::new(waiting, SystemTime::now()), output);
+                    partition.checkpoint(record, RetryState::new(waiting, SystemTime::now()), output);
                 }
             }
             Command::DeadLetter(id, record, cause) => {

@@ -21,13 +21,16 @@ type Scene = crate::scene::Scene<KafkaFixture>;
 
 async fn scaling_repeats_nothing(property: (&str, &str)) {
     let scene = Scene::new().await;
+    let scaling = Arc::new(AtomicBool::new(true));
     let start = || {
+        let scaling = Arc::clone(&scaling);
         let consumer = Consumer::new(CONSUMER, scene.broker.source().property(property.0, property.1));
         scene.start(
             consumer.retry(quick_retry()).downstream(Downstream::new("d").concurrency(8)),
-            async |message: Message| {
-                sleep(ms(u64::from(number(message.payload()) % 20))).await;
-                fail_if(number(message.payload()).is_multiple_of(17) && message.attempt() == 1)
+            move |message: Message| async move {
+                let slow = message.key() == Some(b"hot") && scaling.load(SeqCst);
+                sleep(ms(if slow { 200 } else { u64::from(number(message.payload()) % 10) })).await;
+                fail_if(number(message.payload()) % 16 == 1 && message.attempt() == 1)
             },
         )
     };
@@ -51,6 +54,7 @@ async fn scaling_repeats_nothing(property: (&str, &str)) {
         keep_busy_until_working(&newer).await;
         std::mem::replace(&mut older, newer).stop().await;
     }
+    scaling.store(false, SeqCst);
     scene.until_successes(published as usize).await;
     eventually("the commit reaches the end", async || scene.broker.committed().await == i64::from(published)).await;
     older.stop().await;
