@@ -77,7 +77,7 @@ impl Publisher {
                 Err(_) => {
                     health.problem(
                         SUBJECT,
-                        "publishing is blocked, so failed messages wait; check the broker's memory and disk alarms",
+                        "publishing is blocked, so failed messages wait; check that the broker answers, and its alarms",
                     );
                     sending.await
                 }

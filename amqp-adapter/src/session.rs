@@ -35,6 +35,8 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const RESCUE_AFTER: i64 = 2;
 /// How long a stop waits for copies that the engine no longer waits for.
 const LAST_COPIES: Duration = Duration::from_secs(2);
+/// Acks older than this are not waited for at a stop.
+const ACKS_APPLIED_WITHIN: Duration = Duration::from_secs(30);
 
 pub(crate) struct Session {
     plan: Arc<Plan>,
@@ -51,6 +53,7 @@ pub(crate) struct Session {
     /// Rings when lingering acks are due, or else for a look at the channel.
     alarm: Pin<Box<Sleep>>,
     lingering: bool,
+    last_ack: Option<Instant>,
     flow: Flow,
     events: Vec<Event<Arc<AmqpRecord>>>,
     commands: Vec<Command<Arc<AmqpRecord>>>,
@@ -76,6 +79,7 @@ impl Session {
             started: Instant::now(),
             alarm: Box::pin(tokio::time::sleep(WATCH_INTERVAL)),
             lingering: false,
+            last_ack: None,
             flow: Flow::default(),
             events: Vec::new(),
             commands: Vec::new(),
@@ -184,6 +188,7 @@ impl Session {
     async fn send_acks(&mut self) -> lapin::Result<()> {
         let now = Instant::now();
         self.lingering = false;
+        self.last_ack = (self.acks.finished() > 0).then_some(now).or(self.last_ack);
         self.alarm.as_mut().reset(now + WATCH_INTERVAL);
         self.prefetch.count_settled(now - self.started, self.acks.finished());
         let send = |Ack { tag, multiple }| self.channel.basic_ack(tag, BasicAckOptions { multiple });
@@ -218,6 +223,10 @@ impl Session {
             self.settle(stored);
         }
         self.send_acks().await?;
+        if self.last_ack.is_some_and(|sent| sent.elapsed() < ACKS_APPLIED_WITHIN) {
+            self.source.await_acks(&self.channel).await?;
+            self.due.await_acks(&self.channel).await?;
+        }
         self.channel.close(200, "OK".into()).await?;
         Ok(self.connection.close(200, "OK".into()).await?)
     }

@@ -74,6 +74,8 @@ impl Amqp {
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
         }
+        // With the broker's default of 60 s, a silent broker goes unnoticed for two minutes.
+        uri.query.heartbeat.get_or_insert(15);
         let max_hold = self.max_hold.unwrap_or(Duration::from_secs(600));
         if !(Duration::from_secs(2)..=steadfast::adapter::MAX_DELAY).contains(&max_hold) {
             return Err(Error::setting("amqp.max_hold", "must be from 2s to 30days"));

@@ -42,6 +42,13 @@ impl Subscription {
         Ok(())
     }
 
+    /// A quorum queue applies acks in the background, and closing the channel overtakes them. Subscribing and
+    /// cancelling go through the queue's log and are answered, so earlier acks are in by then.
+    pub async fn await_acks(&mut self, channel: &Channel) -> lapin::Result<()> {
+        self.change(channel, Some(1)).await?;
+        self.change(channel, None).await
+    }
+
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, Fault>> {
         let mut index = 0;
         while let Some(consumer) = self.ending.get_mut(index) {

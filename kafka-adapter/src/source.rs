@@ -81,7 +81,7 @@ fn start(plan: Arc<Plan>, link: Link<KafkaRecord>, runtime: &Handle) -> Result<O
         }
         let pause = match problem {
             Problem::Lasting(error) => return Err(error),
-            Problem::Settling => Duration::from_millis(20),
+            Problem::Settling => Duration::from_millis(50),
             Problem::Passing(problem) => {
                 link.health.problem(CONNECTION, unreachable(&plan, &group, &problem));
                 Duration::from_millis(500)

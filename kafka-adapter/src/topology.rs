@@ -1,6 +1,6 @@
 //! Checks the source topics at the start, and creates their retry and dead-letter topics.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::{Client, ClientContext};
@@ -63,19 +63,33 @@ pub(crate) struct Topology<'a> {
     plan: &'a Plan,
     admin: AdminClient<Quiet>,
     runtime: &'a Handle,
+    began: Instant,
 }
 
 impl<'a> Topology<'a> {
     pub fn new(plan: &'a Plan, runtime: &'a Handle) -> Result<Self, Error> {
-        Ok(Self { plan, admin: plan.admin_config().create_with_context(Quiet).map_err(config_error)?, runtime })
+        Ok(Self {
+            plan,
+            admin: plan.admin_config().create_with_context(Quiet).map_err(config_error)?,
+            runtime,
+            began: Instant::now(),
+        })
     }
 
     pub fn ensure(&self, client: &Client<impl ClientContext>) -> Result<(), Problem> {
         let mut created = false;
         for route in &self.plan.routes {
-            let source = shape(client, &route.source)?.ok_or_else(|| {
-                lasting(format!("topic {} does not exist; create it, or correct `topics`", route.source))
-            })?;
+            let source = match shape(client, &route.source)? {
+                Some(source) => source,
+                // One that was created a moment ago may not be known to this broker yet.
+                None if self.began.elapsed() < TIMEOUT => return Err(Problem::Settling),
+                None => {
+                    return Err(lasting(format!(
+                        "topic {} does not exist; create it, or correct `topics`",
+                        route.source
+                    )));
+                }
+            };
             let retry_policy = [
                 ("cleanup.policy", "compact"),
                 // Each takeover reads the log, and only closed segments are compacted.

@@ -77,8 +77,10 @@ fn reasons_not_ready(status: Status) -> impl Iterator<Item = String> {
         Phase::Stopping => Some("stopping"),
         Phase::Stopped => Some("stopped"),
     };
-    let breaker =
-        (status.breaker != BreakerState::Closed).then_some("paused, because the downstream's breaker is open");
+    // With nothing to probe with it is waiting for a message, perhaps long after the outage has ended.
+    let awaits_probe = status.breaker == BreakerState::HalfOpen && status.stats.buffered == 0;
+    let breaker = (status.breaker != BreakerState::Closed && !awaits_probe)
+        .then_some("paused, because the downstream's breaker is open");
     let problems = status.problems.into_iter().map(|(subject, problem)| format!("{subject}: {problem}"));
     phase.into_iter().chain(breaker).map(str::to_owned).chain(problems)
 }

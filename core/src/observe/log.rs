@@ -46,7 +46,7 @@ impl Log {
         match notice {
             Notice::Retrying { record, attempt, delay, error } => warn_or_debug!(
                 self.retries.take(now, consumer, "retries"),
-                consumer, origin = %record.origin(), attempt, error, "the call failed; retrying in {delay:.1?}"
+                consumer, origin = %record.origin(), attempt, error, delay_ms = delay.as_millis(), "the call failed, and will be retried"
             ),
             Notice::DeadLettering { record, cause } => warn_or_debug!(
                 self.dead_letters.take(now, consumer, "dead letters"),

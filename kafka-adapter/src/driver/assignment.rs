@@ -18,6 +18,9 @@ use crate::settings::Route;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a stop keeps back for its commit.
 const COMMIT_TIME: Duration = Duration::from_millis(1500);
+const MEMBERSHIP: &str = "group";
+const EVICTED: &str = "lost its place in the group, so work since the last commit runs again; rejoining. \
+                       Check that the cluster is reachable";
 
 pub(super) struct Owned {
     pub partition: Partition,
@@ -42,6 +45,8 @@ impl Driver {
     pub(super) fn rebalance(&mut self, rebalance: Rebalance) -> Result<(), Error> {
         let consumer = &self.link.consumer;
         if rebalance.assigns {
+            self.evicted = false;
+            self.link.health.resolved(MEMBERSHIP);
             if !rebalance.partitions.is_empty() {
                 tracing::info!(consumer, partitions = rebalance.partitions.len(), "was assigned partitions");
             }
@@ -63,7 +68,8 @@ impl Driver {
         }
         self.output.deliveries.retain(|(record, _)| !epochs.contains(&record.epoch));
         if self.group.consumer.assignment_lost() {
-            tracing::warn!(consumer, partitions = epochs.len(), "lost partitions; their unfinished work runs again");
+            self.link.health.problem(MEMBERSHIP, EVICTED);
+            self.evicted = true;
             self.events.push(Event::Lost(epochs));
             return self.unassign(&rebalance);
         }
@@ -141,7 +147,7 @@ impl Driver {
     pub(super) fn close(&mut self) -> Result<(), Error> {
         let partitions = || self.owned.iter().map(|owned| &owned.partition);
         match self.group.commit(partitions(), CommitMode::Sync) {
-            Ok(()) if partitions().all(Partition::is_flushed) => Ok(()),
+            Ok(()) if !self.evicted && partitions().all(Partition::is_flushed) => Ok(()),
             Ok(()) => Err(Error::Unconfirmed(CLOSE_TIMEOUT)),
             Err(error) => Err(Error::Broker(format!(
                 "the last commit failed ({error}), so some finished messages may run again; check the cluster"

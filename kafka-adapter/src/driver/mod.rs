@@ -37,6 +37,8 @@ pub(crate) struct Driver {
     events: Vec<Event<Arc<KafkaRecord>>>,
     restore: Option<Restore>,
     handover: Option<Handover>,
+    /// Its partitions were taken away, and it has not rejoined.
+    evicted: bool,
     /// When to give up on the last writes, once the engine has closed.
     close_by: Option<Instant>,
     /// Since when records could not be taken.
@@ -67,6 +69,7 @@ impl Driver {
             events: Vec::new(),
             restore: None,
             handover: None,
+            evicted: false,
             close_by: None,
             blocked_since: None,
             ping: None,

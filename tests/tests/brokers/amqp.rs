@@ -267,3 +267,26 @@ async fn headers_that_fill_the_frame_hold_up_only_their_own_message() {
     assert_eq!(scene.broker.dead_letters().await.len(), 19);
     eventually("it is back in its queue", async || ready(&scene, &scene.broker.queue).await == 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn acks_sent_just_before_a_stop_are_not_overtaken_by_the_close() {
+    let scene = Scene::new().await;
+    for round in 0..4 {
+        let first = round * 1000;
+        let (finish, finishing) = tokio::sync::watch::channel(false);
+        scene.publish(numbered(first..first + 600, 1)).await;
+        let consumer = scene.consumer().downstream(Downstream::new("d").concurrency(600)).grace(ms(300));
+        // One call that hangs makes each of the others take an ack of its own.
+        let running = scene.start(consumer, move |message: Message| async move {
+            let mut finishing = finishing;
+            finishing.wait_for(|&finish| finish && number(message.payload()) % 1000 != 0).await.map(drop)?;
+            sleep(ms(280)).await;
+            Ok(())
+        });
+        running.until("all are running", |status| status.stats.running == 600).await;
+        finish.send_replace(true);
+        running.stop().await;
+    }
+    scene.flush().await;
+    guarantees::clean_handover(&scene.evidence().await).unwrap();
+}
