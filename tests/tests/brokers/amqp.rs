@@ -279,7 +279,7 @@ async fn acks_sent_just_before_a_stop_are_not_overtaken_by_the_close() {
         // One call that hangs makes each of the others take an ack of its own.
         let running = scene.start(consumer, move |message: Message| async move {
             let mut finishing = finishing;
-            finishing.wait_for(|&finish| finish && number(message.payload()) % 1000 != 0).await.map(drop)?;
+            finishing.wait_for(|&finish| finish && !number(message.payload()).is_multiple_of(1000)).await.map(drop)?;
             sleep(ms(280)).await;
             Ok(())
         });
