@@ -18,7 +18,9 @@ impl<T: Clone> Engine<T> {
         {
             let verdict = self.verdict(gate, id);
             let in_the_way = self.could_make_room();
-            let in_doubt = self.holds_up_a_backlog(gate, id) && gate.circuit.is_undecided(now);
+            // One that can step aside lets others be tried, and so settles the doubt even if it failed alone.
+            let unproven = in_the_way || (self.holds_up_a_backlog(gate, id) && gate.circuit.several_fail());
+            let in_doubt = unproven && gate.circuit.is_undecided(now);
             let slot = &mut self.slots[id];
             let recovered = slot.attempts.last_failure().is_some_and(|failed| gate.circuit.recovered_since(failed));
             let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };

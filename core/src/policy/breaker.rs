@@ -241,13 +241,13 @@ impl Circuit {
     }
 
     /// One message that fails alone is no sign of an outage, and gets its attempts and no more.
-    fn several_fail(&self) -> bool {
+    pub fn several_fail(&self) -> bool {
         self.streak.failed() > 1
     }
 
-    /// Whether several messages have lately begun to fail, with no success since.
+    /// Whether a message has lately begun to fail, with no success since.
     pub fn is_undecided(&self, now: Time) -> bool {
-        self.several_fail() && now < self.last_vote + PATIENCE
+        self.streak.failed() > 0 && now < self.last_vote + PATIENCE
     }
 
     /// Whether this failure may have been part of an outage that ended before the breaker opened.

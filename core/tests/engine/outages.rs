@@ -220,3 +220,13 @@ async fn a_flapping_downstream_dead_letters_nothing() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_fills_a_queues_buffer_steps_aside_so_that_the_outage_is_seen() {
+    let rig = Rig::new(Mode::Queue);
+    rig.burst("ok", 50);
+    let outage = rig.began..rig.began + secs(200);
+    let consumer = rig.consumer().retry(hasty().attempts(1)).buffer(steadfast::Buffer::default().messages(1));
+    let running = rig.start(consumer, move |_| down_during(outage, error));
+    assert_eq!(rig.finish(running, secs(300)).await.dead_letters, []);
+}
