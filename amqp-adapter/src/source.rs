@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use steadfast::Error;
-use steadfast::adapter::{Command, Event, Link, Profile, Source, WaitsIn};
+use steadfast::adapter::{Event, Link, Profile, Source, WaitsIn};
 use tokio::time::Instant;
 
 use crate::connection::{FaultKind, retry_wait};
@@ -81,10 +81,5 @@ impl Source for Amqp {
 
 /// Ends when the engine closes. Its other commands concern channels that are gone.
 async fn closed(link: &Link<AmqpRecord>, events: &mut Vec<Event<Arc<AmqpRecord>>>) {
-    poll_fn(|cx| {
-        let mut commands = Vec::new();
-        link.exchange(cx.waker(), events, &mut commands);
-        if commands.iter().any(|command| matches!(command, Command::Close)) { Poll::Ready(()) } else { Poll::Pending }
-    })
-    .await;
+    poll_fn(|cx| if link.exchange_while_idle(cx.waker(), events) { Poll::Ready(()) } else { Poll::Pending }).await;
 }

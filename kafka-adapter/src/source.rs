@@ -8,7 +8,7 @@ use std::time::Duration;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use steadfast::Error;
-use steadfast::adapter::{Command, Link, Profile, Source, WaitsIn};
+use steadfast::adapter::{Link, Profile, Source, WaitsIn};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
@@ -87,9 +87,7 @@ fn start(plan: Arc<Plan>, link: Link<KafkaRecord>, runtime: &Handle) -> Result<O
                 Duration::from_millis(500)
             }
         };
-        let mut commands = Vec::new();
-        link.exchange(&waker, &mut Vec::new(), &mut commands);
-        if link.is_abandoned() || commands.iter().any(|command| matches!(command, Command::Close)) {
+        if link.exchange_while_idle(&waker, &mut Vec::new()) || link.is_abandoned() {
             return Ok(None);
         }
         thread::sleep(pause);

@@ -137,6 +137,14 @@ impl<R: Record> Link<R> {
         flow
     }
 
+    /// [`exchange`](Self::exchange) for an adapter that holds no epoch, so that only [`Command::Close`] matters.
+    /// Says whether it has come.
+    pub fn exchange_while_idle(&self, waker: &Waker, events: &mut Vec<Event<Arc<R>>>) -> bool {
+        let mut commands = Vec::new();
+        self.exchange(waker, events, &mut commands);
+        commands.iter().any(|command| matches!(command, Command::Close))
+    }
+
     /// Whether the engine is gone. An adapter with a thread of its own must then end it.
     pub fn is_abandoned(&self) -> bool {
         self.mail.lock().abandoned

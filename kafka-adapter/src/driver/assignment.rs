@@ -55,8 +55,7 @@ impl Driver {
                     self.own(Arc::clone(route), *number);
                 }
             }
-            self.group.answer(&rebalance).map_err(client_error)?;
-            return self.advance_restore();
+            return self.group.answer(&rebalance).map_err(client_error);
         }
         let mut epochs = Vec::new();
         for owned in &mut self.owned {
