@@ -226,7 +226,7 @@ mod tests {
     }
 
     fn partition(passed: Vec<Entry>, ahead: Vec<Entry>, offsets: &[i64]) -> (Partition, Output) {
-        let route = Route { source: "t".into(), retry: "r".into(), dlq: "d".into() };
+        let route = Route::default();
         let (mut partition, mut output) = (Partition::new(route.into(), 0, 1, "g".into(), 0), Output::default());
         offsets.iter().for_each(|&offset| partition.read(content(offset), &mut output));
         assert!(output.deliveries.is_empty(), "nothing runs before the log is read");

@@ -45,6 +45,10 @@ pub struct Kafka {
     retry_topic: Option<String>,
     dlq_topic: Option<String>,
     #[serde(default)]
+    in_place: bool,
+    #[serde(skip)]
+    drain: bool,
+    #[serde(default)]
     properties: BTreeMap<String, String>,
 }
 
@@ -53,22 +57,34 @@ pub(crate) struct Plan {
     pub brokers: String,
     pub group: String,
     pub routes: Vec<Arc<Route>>,
+    pub in_place: bool,
+    pub drain: bool,
     pub properties: BTreeMap<String, String>,
 }
 
 /// A source topic, and where its copies go.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Route {
     pub source: String,
     pub retry: String,
     pub dlq: String,
+    /// Where a group with no offsets in this topic starts.
+    pub starts_at_end: bool,
 }
 
 impl Kafka {
     /// Connects through these `host:port` addresses, separated by commas.
     pub fn new(brokers: impl Into<String>) -> Self {
-        let (brokers, properties) = (brokers.into(), BTreeMap::new());
-        Self { brokers, topics: Vec::new(), group: None, retry_topic: None, dlq_topic: None, properties }
+        Self {
+            brokers: brokers.into(),
+            topics: Vec::new(),
+            group: None,
+            retry_topic: None,
+            dlq_topic: None,
+            in_place: false,
+            drain: false,
+            properties: BTreeMap::new(),
+        }
     }
 
     /// Adds a topic, which must exist.
@@ -90,6 +106,18 @@ impl Kafka {
     /// Renames the dead-letter topic. `{topic}` and `{group}` are filled in.
     pub fn dlq_topic(self, name: impl Into<String>) -> Self {
         Self { dlq_topic: Some(name.into()), ..self }
+    }
+
+    /// Keeps retries in memory and the commit behind them, so that consumers without Steadfast can share the group.
+    /// No retry topic is needed. A restart or rebalance repeats all work since the oldest waiting retry.
+    pub fn in_place(self) -> Self {
+        Self { in_place: true, ..self }
+    }
+
+    /// Finishes what waits in the retry topic, takes no new work, and then ends the run. Stop the group's other
+    /// members first: a drain ends only once it holds every partition.
+    pub fn drain(self) -> Self {
+        Self { drain: true, ..self }
     }
 
     /// Sets a librdkafka property on every client. Those that would break a guarantee are refused at the start.
@@ -120,7 +148,14 @@ impl Kafka {
         topics.dedup();
         let routes =
             topics.into_iter().map(|topic| self.route(topic, group).map(Arc::new)).collect::<Result<_, _>>()?;
-        Ok(Plan { brokers: self.brokers.clone(), group: group.to_owned(), routes, properties: self.properties.clone() })
+        Ok(Plan {
+            brokers: self.brokers.clone(),
+            group: group.to_owned(),
+            routes,
+            in_place: self.in_place,
+            drain: self.drain,
+            properties: self.properties.clone(),
+        })
     }
 
     fn route(&self, topic: &str, group: &str) -> Result<Route, Error> {
@@ -141,7 +176,7 @@ impl Kafka {
         if retry == dlq {
             return Err(Error::setting("kafka.dlq_topic", "is also the retry topic; choose another name"));
         }
-        Ok(Route { source: topic.to_owned(), retry, dlq })
+        Ok(Route { source: topic.to_owned(), retry, dlq, starts_at_end: false })
     }
 }
 
