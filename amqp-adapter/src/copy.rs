@@ -132,7 +132,7 @@ mod tests {
         let stored_state = table([
             ("format", AMQPValue::LongLongInt(1)),
             ("due", AMQPValue::LongLongInt(1_800_000_000_000)),
-            ("attempts", text("2,1,3,9,0,12345")),
+            ("attempts", text("2,1,3,9,0,12345,0")),
             ("headers", AMQPValue::FieldTable(table(sent.clone()))),
             ("exchange", text("shop")),
             ("routing-key", text("order.paid")),

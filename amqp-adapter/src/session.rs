@@ -170,7 +170,8 @@ impl Session {
                     self.closing = true;
                     continue;
                 }
-                Command::Ack(_) | Command::Checkpoint(..) | Command::Released(_) => continue,
+                // The rest concern messages that wait in the engine, or an epoch that has ended.
+                _ => continue,
             };
             if record.epoch == self.epoch {
                 self.outbox.push(Job { record, form, id: Some(id) });

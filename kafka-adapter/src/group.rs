@@ -13,9 +13,11 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use steadfast::Error;
 
 use crate::clients::{Quiet, config_error};
-use crate::partition::Partition;
-use crate::settings::Plan;
+use crate::offsets::list;
+use crate::settings::{Plan, Route};
+use crate::state::partition::{Commit, Partition, Start};
 
+const SEEK_TIMEOUT: Duration = Duration::from_secs(3);
 const COMMIT_TRIES: usize = 20;
 const COMMIT_RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -61,15 +63,22 @@ impl Group {
         self.consumer.context().last_error.lock().clone()
     }
 
-    pub fn answer(&self, rebalance: &Rebalance) -> KafkaResult<()> {
-        answer(&self.consumer, rebalance)
+    /// An assignment is fetched from `starts`.
+    pub fn answer(&self, rebalance: &Rebalance, starts: &[Start]) -> KafkaResult<()> {
+        answer(&self.consumer, rebalance, starts)
     }
 
-    pub fn pause<'a>(&self, partitions: impl Iterator<Item = &'a Partition>) -> KafkaResult<()> {
-        self.consumer.pause(&list(partitions.map(|partition| (&*partition.route.source, partition.number))))
+    pub fn pause(&self, partitions: &[&Partition]) -> KafkaResult<()> {
+        if partitions.is_empty() {
+            return Ok(());
+        }
+        self.consumer.pause(&list(partitions.iter().map(|partition| (&*partition.route.source, partition.number))))
     }
 
     pub fn resume(&self, partitions: &[&Partition]) -> KafkaResult<()> {
+        if partitions.is_empty() {
+            return Ok(());
+        }
         self.consumer.resume(&list(partitions.iter().map(|partition| (&*partition.route.source, partition.number))))?;
         for partition in partitions {
             // The fetcher would sleep for up to a second; a seek to where it is wakes it. Failure costs only that.
@@ -81,11 +90,22 @@ impl Group {
         Ok(())
     }
 
+    pub fn rewind(&self, Start { route, number, offset, .. }: &Start) -> KafkaResult<()> {
+        self.consumer.resume(&list([(&*route.source, *number)]))?;
+        self.consumer.seek(&route.source, *number, Offset::Offset(*offset), SEEK_TIMEOUT)
+    }
+
     /// Only a synchronous commit reports failure.
-    pub fn commit<'a>(&self, partitions: impl Iterator<Item = &'a Partition>, mode: CommitMode) -> KafkaResult<()> {
+    pub fn commit<'a>(
+        &self,
+        commits: impl Iterator<Item = (&'a Route, i32, Commit)>,
+        mode: CommitMode,
+    ) -> KafkaResult<()> {
         let mut offsets = TopicPartitionList::new();
-        for (partition, position) in partitions.filter_map(|partition| Some((partition, partition.position()?))) {
-            offsets.add_partition_offset(&partition.route.source, partition.number, Offset::Offset(position))?;
+        for (route, number, Commit { offset, notes }) in commits {
+            let mut element = offsets.add_partition(&route.source, number);
+            element.set_offset(Offset::Offset(offset))?;
+            element.set_metadata(notes.encode(&route.retry, number));
         }
         let mut tries = 0;
         while offsets.count() > 0 {
@@ -111,21 +131,22 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.consumer.context().leaving.store(true, Ordering::Relaxed);
         if let Some(rebalance) = self.take_rebalance() {
-            let _ = self.answer(&rebalance);
+            let _ = self.answer(&rebalance, &[]);
         }
     }
 }
 
-fn list<'a>(partitions: impl Iterator<Item = (&'a str, i32)>) -> TopicPartitionList {
-    let mut list = TopicPartitionList::new();
-    for (topic, partition) in partitions {
-        list.add_partition(topic, partition);
-    }
-    list
+/// Whether a commit failed because the group has moved on without this member.
+pub(crate) fn is_fenced(code: RDKafkaErrorCode) -> bool {
+    use RDKafkaErrorCode::{AssignmentLost, IllegalGeneration, RebalanceInProgress, StaleMemberEpoch, UnknownMemberId};
+    matches!(code, AssignmentLost | IllegalGeneration | RebalanceInProgress | StaleMemberEpoch | UnknownMemberId)
 }
 
-fn answer(consumer: &BaseConsumer<Listener>, rebalance: &Rebalance) -> KafkaResult<()> {
-    let partitions = list(rebalance.partitions.iter().map(|(topic, partition)| (topic.as_str(), *partition)));
+fn answer(consumer: &BaseConsumer<Listener>, rebalance: &Rebalance, starts: &[Start]) -> KafkaResult<()> {
+    let mut partitions = list(rebalance.partitions.iter().map(|(topic, partition)| (topic.as_str(), *partition)));
+    for Start { route, number, offset, .. } in starts {
+        partitions.set_partition_offset(&route.source, *number, Offset::Offset(*offset))?;
+    }
     match (consumer.rebalance_protocol(), rebalance.assigns) {
         (RebalanceProtocol::Cooperative, true) => consumer.incremental_assign(&partitions),
         (RebalanceProtocol::Cooperative, false) => consumer.incremental_unassign(&partitions),
@@ -167,7 +188,7 @@ impl ConsumerContext for Listener {
                 .collect(),
         };
         if self.leaving.load(Ordering::Relaxed) {
-            let _ = answer(consumer, &rebalance);
+            let _ = answer(consumer, &rebalance, &[]);
         } else {
             *self.rebalance.lock() = Some(rebalance);
         }

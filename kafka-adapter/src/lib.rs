@@ -17,15 +17,13 @@
 
 mod clients;
 mod driver;
-mod entry;
 mod group;
-mod ledger;
-mod partition;
+mod offsets;
+mod reader;
 mod record;
-mod restore;
 mod settings;
 mod source;
-mod spares;
+mod state;
 mod topology;
 mod writer;
 

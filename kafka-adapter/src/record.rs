@@ -1,8 +1,10 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
+use std::hash::BuildHasher;
 use std::ptr;
 use std::sync::Arc;
 
+use foldhash::quality::FixedState;
 use rdkafka::Message;
 use rdkafka::bindings::{rd_kafka_header_get_all, rd_kafka_message_headers};
 use rdkafka::message::BorrowedMessage;
@@ -11,11 +13,10 @@ use serde::{Deserialize, Serialize};
 use steadfast::adapter::{Epoch, Record};
 use steadfast::{Header, Origin};
 
-use crate::ledger::Place;
 use crate::settings::Route;
 
 /// What a producer sent. Retry entries store it, so its fields and their order are a stored format.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Content {
     pub offset: i64,
     pub timestamp: Option<i64>,
@@ -26,7 +27,7 @@ pub(crate) struct Content {
     pub headers: Vec<RawHeader>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct RawHeader {
     #[serde(with = "serde_bytes")]
     pub name: Vec<u8>,
@@ -42,13 +43,11 @@ pub struct KafkaRecord {
     pub(crate) epoch: Epoch,
     /// Unique within its epoch, which an offset is not once entries have been restored.
     pub(crate) serial: u64,
-    /// Read from the source topic in this epoch, not only from the retry log.
-    pub(crate) from_source: bool,
     pub(crate) content: Content,
 }
 
 impl KafkaRecord {
-    pub(crate) fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> (i64, u64) {
         (self.content.offset, self.serial)
     }
 }
@@ -62,6 +61,17 @@ impl Content {
             payload: message.payload().map(|payload| refill(buffers.payload, payload)),
             headers: copy_headers(message),
         }
+    }
+
+    pub fn size(&self) -> usize {
+        let len = |bytes: &Option<Vec<u8>>| bytes.as_ref().map_or(0, Vec::len);
+        let headers: usize = self.headers.iter().map(|header| header.name.len() + len(&header.value)).sum();
+        len(&self.key) + len(&self.payload) + headers
+    }
+
+    /// Tells it from another record at the same offset. It is never stored.
+    pub fn fingerprint(&self) -> u64 {
+        FixedState::default().hash_one(self)
     }
 }
 
@@ -113,8 +123,6 @@ impl Record for KafkaRecord {
     }
 
     fn size(&self) -> usize {
-        let len = |bytes: &Option<Vec<u8>>| bytes.as_ref().map_or(0, Vec::len);
-        let headers: usize = self.content.headers.iter().map(|header| header.name.len() + len(&header.value)).sum();
-        len(&self.content.key) + len(&self.content.payload) + headers
+        self.content.size()
     }
 }

@@ -6,29 +6,30 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientContext, Message};
 use steadfast::Error;
 use steadfast::adapter::{Cause, Epoch, HEADER_PREFIX, Health, Record};
 
 use crate::clients::{Quiet, config_error};
-use crate::entry;
-use crate::partition::{Purpose, Write};
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
+use crate::state::entry::{self, Address, Key};
+use crate::state::output::{Purpose, Write};
 
 const RESEND_AFTER: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_secs(5);
 const SUBJECT: &str = "copies";
 
-type Receipts = Arc<Mutex<Vec<(usize, Result<(), KafkaError>)>>>;
+type Receipts = Arc<Mutex<Vec<(usize, Result<i64, KafkaError>)>>>;
 
 pub(crate) struct Writer {
     producer: ThreadedProducer<Reporter>,
     consumer: String,
+    group: String,
     health: Health,
     receipts: Receipts,
     /// Oldest first.
@@ -53,6 +54,7 @@ impl Writer {
         Ok(Self {
             producer: plan.producer_config().create_with_context(reporter).map_err(config_error)?,
             consumer: consumer.to_owned(),
+            group: plan.group.clone(),
             health,
             receipts,
             in_flight: BTreeMap::new(),
@@ -93,14 +95,16 @@ impl Writer {
         }
     }
 
-    /// Returns the writes that the broker has confirmed since the last call.
-    pub fn confirmed(&mut self, now: Instant) -> Result<Vec<Write>, Error> {
+    /// Returns the writes that the broker has confirmed since the last call, with their offsets.
+    pub fn confirmed(&mut self, now: Instant) -> Result<Vec<(Write, i64)>, Error> {
         let mut confirmed = Vec::new();
         let receipts = std::mem::take(&mut *self.receipts.lock());
         for (number, result) in receipts {
             let Some((_, write)) = self.in_flight.remove(&number) else { continue };
             match result {
-                Ok(()) => confirmed.push(write),
+                // A retry that the broker took for a repeat is stored, but comes back without its offset.
+                Ok(..0) if matches!(write.purpose, Purpose::Put { .. }) => self.failed.push(write),
+                Ok(offset) => confirmed.push((write, offset)),
                 Err(error) => self.fail(now, write, &error),
             }
         }
@@ -151,17 +155,22 @@ impl Writer {
 
     fn produce(&self, write: &Write) -> Result<(), KafkaError> {
         let content = &write.record.content;
-        let value;
+        let (key, value);
+        let key_at = |&Address { unique, .. }| {
+            let key = Key { partition: write.record.partition, offset: content.offset, unique };
+            key.text(&write.record.route.source, &self.group)
+        };
         // No timestamp is set: an inherited one could make retention delete the copy.
         let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(write.topic(), self.sent);
         match &write.purpose {
             Purpose::Put { address, state, .. } => {
                 let unencodable = |_| KafkaError::MessageProduction(RDKafkaErrorCode::ValueSerialization);
-                value = entry::encode(*state, content).map_err(unencodable)?;
-                record = record.partition(address.log_partition).key(address.key.as_bytes()).payload(&value[..]);
+                (key, value) = (key_at(address), entry::encode(*state, content).map_err(unencodable)?);
+                record = record.partition(address.log_partition).key(key.as_bytes()).payload(&value[..]);
             }
             Purpose::Tombstone { address, .. } => {
-                record = record.partition(address.log_partition).key(address.key.as_bytes());
+                key = key_at(address);
+                record = record.partition(address.log_partition).key(key.as_bytes());
             }
             Purpose::DeadLetter { cause, .. } => {
                 (record.key, record.payload) = (content.key.as_deref(), content.payload.as_deref());
@@ -206,7 +215,7 @@ impl ProducerContext for Reporter {
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
-        self.receipts.lock().push((number, result.as_ref().map(drop).map_err(|(error, _)| error.clone())));
+        self.receipts.lock().push((number, result.as_ref().map(Message::offset).map_err(|(error, _)| error.clone())));
         self.driver.unpark();
     }
 }

@@ -77,7 +77,8 @@ fn parse_dead_letter(mut message: TestMessage) -> DeadLetter {
         value
     };
     let header = |name: &str| find(name).unwrap_or_else(|| panic!("a dead letter has no {name}"));
-    let reasons = [Reason::Exhausted, Reason::Timeout, Reason::Panic, Reason::Rejected, Reason::Malformed];
+    let reasons =
+        [Reason::Exhausted, Reason::Timeout, Reason::Panic, Reason::Crash, Reason::Rejected, Reason::Malformed];
     message.key = message.key.or(find("steadfast-origin-routing-key").map(String::into_bytes));
     DeadLetter {
         message,

@@ -18,6 +18,8 @@ pub enum Reason {
     Timeout,
     /// It ran out of attempts, and the last panicked.
     Panic,
+    /// The process died whenever it ran.
+    Crash,
     /// The handler rejected it.
     Rejected,
     /// Its payload could not be decoded.
@@ -30,6 +32,7 @@ impl fmt::Display for Reason {
             Self::Exhausted => "exhausted",
             Self::Timeout => "timeout",
             Self::Panic => "panic",
+            Self::Crash => "crash",
             Self::Rejected => "rejected",
             Self::Malformed => "malformed",
         })

@@ -1,9 +1,12 @@
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::{Command, Event, Health, Record};
+use crate::Order;
+use crate::time::Time;
 
 /// Room worth waking a source for while the engine still has work.
 const WORTHWHILE_ROOM: usize = 512;
@@ -61,6 +64,8 @@ pub struct Link<R> {
     pub consumer: String,
     /// The consumer's limits.
     pub limits: Limits,
+    /// Which of its messages run one at a time.
+    pub order: Order,
     /// Where to report problems.
     pub health: Health,
     mail: Arc<Mutex<Mail<R>>>,
@@ -82,6 +87,7 @@ struct Mail<R> {
     in_transit: (usize, usize),
     engine: Option<Waker>,
     adapter: Option<Waker>,
+    vouched_until: Time,
     abandoned: bool,
 }
 
@@ -97,7 +103,13 @@ impl<R> Mail<R> {
 }
 
 impl<R: Record> Link<R> {
-    pub(crate) fn new(consumer: String, limits: Limits, health: Health, wake_on_ack: bool) -> (Self, EngineEnd<R>) {
+    pub(crate) fn new(
+        consumer: String,
+        limits: Limits,
+        order: Order,
+        health: Health,
+        wake_on_ack: bool,
+    ) -> (Self, EngineEnd<R>) {
         let mail = Arc::new(Mutex::new(Mail {
             events: Vec::new(),
             commands: Vec::new(),
@@ -106,10 +118,14 @@ impl<R: Record> Link<R> {
             in_transit: (0, 0),
             engine: None,
             adapter: None,
+            vouched_until: Time(u64::MAX),
             abandoned: false,
         }));
-        let worthwhile_room = WORTHWHILE_ROOM.min(limits.messages / 4);
-        (Self { consumer, limits, health, mail: Arc::clone(&mail) }, EngineEnd { mail, wake_on_ack, worthwhile_room })
+        let worthwhile_room = WORTHWHILE_ROOM.min(limits.messages / 8);
+        (
+            Self { consumer, limits, order, health, mail: Arc::clone(&mail) },
+            EngineEnd { mail, wake_on_ack, worthwhile_room },
+        )
     }
 
     /// Hands over `events`, appends to `commands`, and returns the room that is left. `waker` is woken once, when
@@ -122,6 +138,7 @@ impl<R: Record> Link<R> {
     ) -> Flow {
         let (messages, bytes) = events.iter().fold((0, 0), |(messages, bytes), event| match event {
             Event::Delivered(delivery) => (messages + 1, bytes + delivery.record.size()),
+            Event::Found(_) => (messages + 1, bytes),
             _ => (messages, bytes),
         });
         let mut mail = self.mail.lock();
@@ -145,6 +162,14 @@ impl<R: Record> Link<R> {
         commands.iter().any(|command| matches!(command, Command::Close))
     }
 
+    /// Says that the adapter's epochs are still its own, and will be for this long. Once an adapter has said so, no
+    /// call starts after that time until it says so again. So a process that was frozen checks before it carries on.
+    pub fn vouch(&self, duration: Duration) {
+        let (now, mut mail) = (Time::now(), self.mail.lock());
+        let lapsed = std::mem::replace(&mut mail.vouched_until, now + duration) <= now;
+        mail.engine.take_if(|_| lapsed).into_iter().for_each(Waker::wake);
+    }
+
     /// Whether the engine is gone. An adapter with a thread of its own must then end it.
     pub fn is_abandoned(&self) -> bool {
         self.mail.lock().abandoned
@@ -152,16 +177,19 @@ impl<R: Record> Link<R> {
 }
 
 impl<R> EngineEnd<R> {
-    pub fn receive(&self, waker: &Waker, events: &mut Vec<Event<Arc<R>>>) {
+    /// Returns until when calls may start.
+    pub fn receive(&self, waker: &Waker, events: &mut Vec<Event<Arc<R>>>) -> Time {
         let mut mail = self.mail.lock();
         hand_over(&mut mail.events, events);
         mail.flow = mail.room();
         mail.in_transit = (0, 0);
         mail.engine.get_or_insert_with(|| waker.clone());
+        mail.vouched_until
     }
 
     pub fn send(&self, commands: &mut Vec<Command<Arc<R>>>, flow: Flow, idle: bool) {
-        let urgent = commands.iter().any(|command| self.wake_on_ack || !matches!(command, Command::Ack(_)));
+        let urgent =
+            commands.iter().any(|command| self.wake_on_ack || !matches!(command, Command::Ack(_) | Command::Parked(_)));
         let mut mail = self.mail.lock();
         hand_over(commands, &mut mail.commands);
         mail.flow = flow;

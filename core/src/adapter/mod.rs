@@ -5,6 +5,7 @@
 
 mod dead_letter;
 mod link;
+mod parked;
 mod retry_state;
 
 use std::future::Future;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use dead_letter::{Cause, HEADER_PREFIX, Reason};
 pub(crate) use link::EngineEnd;
 pub use link::{Flow, Intake, Limits, Link};
+pub use parked::{Lane, Parked, Receipt, Ticket};
 pub use retry_state::RetryState;
 
 pub use crate::engine::{Attempts, Id};
@@ -33,7 +35,8 @@ pub trait Source: Send + 'static {
     /// Checks the settings without touching the network, and says how this source behaves.
     fn profile(&self, consumer: &str) -> Result<Profile, Error>;
 
-    /// Connects, and serves the link until [`Command::Close`]. It rides out an unreachable broker; an error ends
+    /// Connects, and serves the link until [`Command::Close`], or until the source has ended and all of it is
+    /// settled. It rides out an unreachable broker; an error ends
     /// the consumer. The future is dropped if closing takes too long.
     fn run(self, link: Link<Self::Record>) -> impl Future<Output = Result<(), Error>> + Send;
 }
@@ -82,13 +85,24 @@ impl WaitsIn {
 }
 
 /// Names one spell of ownership: a partition's assignment, or a channel. An adapter never reuses one.
-pub type Epoch = u64;
+pub type Epoch = u32;
 
 /// What an adapter tells the engine.
 #[derive(Debug)]
 pub enum Event<T> {
     /// A message to handle. Those that share a key come in source order.
     Delivered(Delivery<T>),
+    /// A message that waits in storage. It takes its place in the order as a delivery does, and no bytes of the flow.
+    Found(Parked),
+    /// The broker confirmed a [`Command::Checkpoint`]. One that is not stored, or is overtaken, needs no answer.
+    Checkpointed(Receipt, Ticket),
+    /// The answer to a [`Command::Load`].
+    Loaded(Id, T, Attempts),
+    /// The answer to a [`Command::Flush`].
+    Flushed,
+    /// The last owners of what is about to be delivered died, this many in a row. An adapter that says so must answer
+    /// every checkpoint.
+    Crashes(u32),
     /// The broker confirmed the copy asked for by a [`Command::Requeue`] or [`Command::DeadLetter`].
     Stored(Id),
     /// These epochs are ending and deliver nothing more. The engine answers with [`Command::Released`].
@@ -123,7 +137,19 @@ pub enum Command<T> {
     /// The message is finished.
     Ack(T),
     /// Store the message with this state. It stays with the engine.
-    Checkpoint(T, Waiting),
+    Checkpoint(Receipt, T, Waiting),
+    /// The engine has dropped this body, and keeps the ticket of its last checkpoint.
+    Parked(T),
+    /// Read a stored message back. If it is gone, end its epoch.
+    Load(Id, Epoch, Ticket),
+    /// Answer once storage reflects every checkpoint and ack so far.
+    Flush,
+    /// Stop reading this epoch, if that lets another deliver: too many of its messages cannot run.
+    Pause(Epoch),
+    /// Read it again.
+    Resume(Epoch),
+    /// The process has outlived the work that it took over, so the count of [`Event::Crashes`] starts again.
+    Survived,
     /// Store a copy to be delivered after the delay, settle the original, and answer with [`Event::Stored`].
     Requeue(Id, T, Waiting),
     /// Store a dead letter, settle the original, and answer with [`Event::Stored`].

@@ -18,6 +18,8 @@ pub struct Attempts {
     gate: u32,
     /// It failed again after an outage that nothing else confirmed, so its word no longer opens the breaker.
     discredited: bool,
+    /// How many times in a row the process has died during its call.
+    deaths: u8,
 }
 
 impl Attempts {
@@ -26,7 +28,8 @@ impl Attempts {
         let mut fields = text.split(',');
         let mut small = || fields.next()?.parse::<u32>().ok();
         let (charged, pending, step, gate, discredited) = (small()?, small()?, small()?, small()?, small()? != 0);
-        Some(Self { charged, pending, step, gate, discredited, failed: Time(fields.next()?.parse().ok()?) })
+        let (failed, deaths) = (Time(fields.next()?.parse().ok()?), fields.next()?.parse().ok()?);
+        Some(Self { charged, pending, step, failed, gate, discredited, deaths })
     }
 
     /// The attempts spent, counting those that may yet be refunded.
@@ -44,6 +47,19 @@ impl Attempts {
 
     pub(super) fn step(&self) -> u32 {
         self.step
+    }
+
+    pub(super) fn deaths(&self) -> u8 {
+        self.deaths
+    }
+
+    /// The record as it will stand if the process dies during the next call.
+    pub(super) fn if_fatal(self) -> Self {
+        Self { deaths: self.deaths.saturating_add(1), ..self }
+    }
+
+    pub(super) fn survive(&mut self) {
+        self.deaths = 0;
     }
 
     pub(super) fn last_failure(&self) -> Option<Time> {
@@ -95,8 +111,8 @@ impl Attempts {
 
 impl fmt::Display for Attempts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { charged, pending, step, gate, discredited, failed } = *self;
-        write!(f, "{charged},{pending},{step},{gate},{},{}", u8::from(discredited), failed.0)
+        let Self { charged, pending, step, gate, discredited, failed, deaths } = *self;
+        write!(f, "{charged},{pending},{step},{gate},{},{},{deaths}", u8::from(discredited), failed.0)
     }
 }
 
@@ -106,17 +122,17 @@ mod tests {
 
     #[test]
     fn stored_text_reads_back_and_garbage_does_not() {
-        let text = "2,1,3,77,1,1800000000000000000";
+        let text = "2,1,3,77,1,1800000000000000000,2";
         let attempts = Attempts::parse(text).unwrap();
         assert_eq!((attempts.spent(), attempts.to_string().as_str()), (3, text));
-        for garbage in ["", "3", "-1,0,0,0,0,0", "1,1,1,1,1,x", "99999999999,0,0,0,0,0"] {
+        for garbage in ["", "3", "-1,0,0,0,0,0,0", "1,1,1,1,1,x,0", "99999999999,0,0,0,0,0,0"] {
             assert_eq!(Attempts::parse(garbage), None, "{garbage}");
         }
     }
 
     #[test]
     fn counts_saturate() {
-        let mut attempts = Attempts::parse("4294967295,4294967295,4294967295,0,0,1").unwrap();
+        let mut attempts = Attempts::parse("4294967295,4294967295,4294967295,0,0,1,0").unwrap();
         attempts.fail(Verdict::Charged, Time(2), 1, false);
         assert_eq!(attempts.spent(), u32::MAX);
     }

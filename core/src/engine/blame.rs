@@ -1,9 +1,9 @@
 //! Deciding whether failures were the fault of a message or of its downstream.
 
-use super::slots::{Accusation, Stage};
+use super::slot::{Accusation, Stage};
 use super::{Engine, Id};
 use crate::BreakerState;
-use crate::adapter::{Cause, Command, Waiting, WaitsIn};
+use crate::adapter::{Cause, Waiting, WaitsIn};
 use crate::downstream::Gate;
 use crate::policy::backoff;
 use crate::policy::breaker::PATIENCE;
@@ -21,9 +21,9 @@ impl<T: Clone> Engine<T> {
             // One that can step aside lets others be tried, and so settles the doubt even if it failed alone.
             let unproven = in_the_way || (self.holds_up_a_backlog(gate, id) && gate.circuit.several_fail());
             let in_doubt = unproven && gate.circuit.is_undecided(now);
+            let Stage::Accused(accusation) = self.slots.set_stage(id, Stage::Moving) else { continue };
             let slot = &mut self.slots[id];
             let recovered = slot.attempts.last_failure().is_some_and(|failed| gate.circuit.recovered_since(failed));
-            let Stage::Accused(accusation) = std::mem::replace(&mut slot.stage, Stage::Blocked) else { continue };
             let Accusation { reason, error, unavailable } = *accusation;
             let guilty = match verdict {
                 // The first success after several failures may be a recovery, which one more call will show.
@@ -39,7 +39,7 @@ impl<T: Clone> Engine<T> {
                 slot.attempts.apply(verdict);
                 if matches!(verdict, Verdict::Refunded { .. }) {
                     // A refund moves it back in the schedule.
-                    let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.jitter.f64());
+                    let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.random.f64());
                     slot.due = slot.due.min(now + delay);
                 } else if verdict == Verdict::Pending && in_the_way {
                     // It leaves its room in the buffer to messages that have not been tried.
@@ -52,12 +52,12 @@ impl<T: Clone> Engine<T> {
 
     /// Whether the queue is quiet only because this message keeps others from being tried.
     fn holds_up_a_backlog(&self, gate: &Gate, id: Id) -> bool {
-        self.is_full() || (self.slots[id].next.is_some() && self.slots.len() >= gate.circuit.failures())
+        self.is_full() || (self.slots.next(id).is_some() && self.slots.len() >= gate.circuit.failures())
     }
 
     /// Whether too few messages can be tried, beside one that has just failed, to make a run.
     pub(super) fn has_few_to_try(&self, gate: &Gate) -> bool {
-        let few = self.ready.len() + self.timers.len() + 1 < gate.circuit.failures();
+        let few = self.ready.len() + self.timers.len() + self.parking.heads() + 1 < gate.circuit.failures();
         few && !self.could_make_room() && !gate.others_wait(self.rules.member)
     }
 
@@ -80,14 +80,14 @@ impl<T: Clone> Engine<T> {
         if was_open || !open || self.rules.waits_in != WaitsIn::Engine {
             return;
         }
-        let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::Waiting | Stage::Ready));
+        let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::Waiting { .. } | Stage::Ready));
         let pending: Vec<Id> = waiting.filter(|(_, slot)| slot.attempts.pending() > 0).map(|(id, _)| id).collect();
         for id in pending {
             if let verdict @ Verdict::Refunded { .. } = self.verdict(gate, id) {
                 let slot = &mut self.slots[id];
                 slot.attempts.apply(verdict);
                 let waiting = Waiting { attempts: slot.attempts, delay: slot.due.since(now) };
-                self.actions.commands.push(Command::Checkpoint(slot.record.clone(), waiting));
+                self.checkpoint(id, waiting);
             }
         }
     }

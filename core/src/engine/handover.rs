@@ -1,11 +1,8 @@
 //! Letting go of messages when their epoch ends or the consumer stops.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
-
 use foldhash::HashSet;
 
-use super::slots::{Stage, Tenure};
+use super::slot::{Mark, Stage, Tenure};
 use super::{Engine, Id, Notice, Outcome};
 use crate::adapter::{Command, Epoch};
 use crate::downstream::Gate;
@@ -27,7 +24,8 @@ impl<T: Clone> Engine<T> {
     }
 
     pub fn lose(&mut self, now: Time, epochs: &[Epoch]) {
-        let unfinished = self.let_go(now, |epoch| epochs.contains(&epoch));
+        let ending: HashSet<Epoch> = epochs.iter().copied().collect();
+        let unfinished = self.let_go(now, |epoch| ending.contains(&epoch));
         self.cut_off(now, &unfinished);
     }
 
@@ -48,21 +46,17 @@ impl<T: Clone> Engine<T> {
 
     /// Drops the messages of these epochs that are only waiting, and returns the rest.
     fn let_go(&mut self, now: Time, ending: impl Fn(Epoch) -> bool) -> Vec<Id> {
-        let (mut idle, mut busy, mut accused) = (BTreeSet::new(), Vec::new(), Vec::new());
-        for (id, slot) in self.slots.iter().filter(|(_, slot)| ending(slot.epoch) && slot.tenure != Tenure::Orphaned) {
-            match slot.stage {
-                Stage::Blocked | Stage::Waiting | Stage::Ready => drop(idle.insert(id)),
-                Stage::Running { .. } | Stage::Storing { .. } => busy.push(id),
-                Stage::Accused(_) => accused.push(id),
-            }
-        }
-        self.ready.retain(|id| !idle.contains(&id));
-        self.timers.retain(|Reverse((_, id))| !idle.contains(id));
-        self.accused.retain(|&id| !ending(self.slots[id].epoch));
-        self.lanes.retain(&mut self.slots, |id| !idle.contains(&id));
-        for id in idle {
-            self.slots.remove(id);
-        }
+        self.slots.forget(&ending);
+        self.forget_parked();
+        self.crowding.forget(&ending);
+        let slots = &self.slots;
+        self.ready.retain(|id| slots.get(id).is_some());
+        self.suspects.ready.retain(|&id| slots.get(id).is_some());
+        self.timers.retain(|&(_, id)| slots.get(id).is_some());
+        self.accused.retain(|&id| !ending(slots.epoch(id)));
+        let left = slots.iter().filter(|&(id, slot)| ending(slots.epoch(id)) && slot.tenure != Tenure::Orphaned);
+        let (mut accused, mut busy): (Vec<_>, Vec<_>) =
+            left.map(|(id, _)| id).partition(|&id| matches!(slots[id].stage, Stage::Accused(_)));
         for &id in busy.iter().chain(&accused) {
             self.slots[id].tenure = Tenure::Leaving;
         }
@@ -79,8 +73,13 @@ impl<T: Clone> Engine<T> {
         for &id in unfinished {
             let Some(slot) = self.slots.get(id).filter(|slot| slot.tenure != Tenure::Orphaned) else { continue };
             self.stats.cut_off += 1;
-            if matches!(slot.stage, Stage::Running { .. }) {
+            if let Stage::Running { mark, .. } = slot.stage {
                 self.slots[id].tenure = Tenure::Orphaned;
+                if mark != Mark::None {
+                    // Its slot is freed by the worker, which sees that it is cancelled.
+                    self.begin_marked_call(id);
+                    self.unmark(id);
+                }
                 self.actions.cancels.push(id);
                 calls += 1;
             } else {

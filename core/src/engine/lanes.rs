@@ -1,72 +1,150 @@
-use std::collections::hash_map::Entry;
+use std::num::NonZeroU64;
 
-use foldhash::HashMap;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+use slab::Slab;
 
-use super::slots::{Id, Slots};
+use crate::adapter::Lane;
 
-/// Messages that must run one at a time, chained through their slots. Only the head of a lane may run.
+const NONE: u32 = u32::MAX;
+
+/// Names a message while the engine holds it. Ids sort by arrival, and are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id {
+    arrival: u64,
+    pub(super) index: u32,
+}
+
+/// Messages, with those that must run one at a time chained into lanes. Only the head of a lane may run.
 ///
-/// A lane is named by a hash. A collision only makes two keys wait for each other.
-#[derive(Default)]
-pub(super) struct Lanes(HashMap<u64, Lane>);
-
-struct Lane {
-    head: Id,
-    tail: Id,
-    /// Its head has waited for a retry.
-    stalled: bool,
+/// There may be millions, so each byte here counts.
+pub(super) struct Lanes<M> {
+    nodes: Slab<Node<M>>,
+    tails: HashTable<u32>,
+    arrivals: u64,
 }
 
-pub(super) enum Place {
-    Head,
-    Behind { stalled: bool },
+struct Node<M> {
+    arrival: u64,
+    lane: Option<NonZeroU64>,
+    next: u32,
+    epoch: u32,
+    message: M,
 }
 
-impl Lanes {
-    pub fn join<T>(&mut self, slots: &mut Slots<T>, lane: u64, id: Id) -> Place {
-        match self.0.entry(lane) {
+impl<M> Node<M> {
+    fn hash(&self) -> u64 {
+        self.lane.map_or(0, NonZeroU64::get)
+    }
+}
+
+impl<M> Lanes<M> {
+    pub fn new() -> Self {
+        Self { nodes: Slab::new(), tails: HashTable::new(), arrivals: 0 }
+    }
+
+    /// Adds a message at the end of its lane. Returns its id, and that of the message before it.
+    pub fn push(&mut self, lane: Option<Lane>, epoch: u32, message: M) -> (Id, Option<Id>) {
+        self.arrivals += 1;
+        let node = Node { arrival: self.arrivals, lane: lane.map(|lane| lane.0), next: NONE, epoch, message };
+        let (hash, nodes) = (node.hash(), &mut self.nodes);
+        let index = nodes.insert(node) as u32;
+        let id = Id { arrival: self.arrivals, index };
+        if lane.is_none() {
+            return (id, None);
+        }
+        let hash_of = |&tail: &u32| nodes[tail as usize].hash();
+        match self.tails.entry(hash, |tail| hash_of(tail) == hash, hash_of) {
             Entry::Vacant(entry) => {
-                entry.insert(Lane { head: id, tail: id, stalled: false });
-                Place::Head
+                entry.insert(index);
+                (id, None)
             }
             Entry::Occupied(entry) => {
-                let lane = entry.into_mut();
-                slots[lane.tail].next = Some(id);
-                lane.tail = id;
-                Place::Behind { stalled: lane.stalled }
+                let before = std::mem::replace(entry.into_mut(), index);
+                nodes[before as usize].next = index;
+                (id, Some(self.id(before)))
             }
         }
     }
 
-    /// Moves on from a head that has gone. `next_stored` says whether the backlog of a stall is still draining.
-    pub fn advance(&mut self, lane: u64, next: Option<Id>, next_stored: bool) {
-        let Entry::Occupied(mut entry) = self.0.entry(lane) else { return };
-        let Some(next) = next else {
+    /// Removes the head of a lane, and returns it with the new head.
+    pub fn pop(&mut self, id: Id) -> (M, Option<Id>) {
+        let next = self.next(id);
+        (self.remove(id.index).message, next)
+    }
+
+    fn remove(&mut self, index: u32) -> Node<M> {
+        let node = self.nodes.remove(index as usize);
+        if node.lane.is_some()
+            && node.next == NONE
+            && let Ok(entry) = self.tails.find_entry(node.hash(), |&tail| tail == index)
+        {
             entry.remove();
-            return;
-        };
-        entry.get_mut().head = next;
-        entry.get_mut().stalled &= next_stored;
+        }
+        node
     }
 
-    /// Marks a lane as stalled, and says whether that is news.
-    pub fn stall(&mut self, lane: u64) -> bool {
-        self.0.get_mut(&lane).is_some_and(|lane| !std::mem::replace(&mut lane.stalled, true))
-    }
-
-    /// Unlinks the messages that `keep` refuses. A lane that loses its head must lose all that follow it.
-    pub fn retain<T>(&mut self, slots: &mut Slots<T>, keep: impl Fn(Id) -> bool) {
-        self.0.retain(|_, lane| {
-            let mut next = slots[lane.head].next.take();
-            lane.tail = lane.head;
-            while let Some(id) = next {
-                next = slots[id].next.take();
-                if keep(id) {
-                    slots[lane.tail].next = Some(id);
-                    lane.tail = id;
-                }
+    /// Removes the messages that `goes` names. A lane that loses its head must lose all that follow it.
+    pub fn remove_where(&mut self, goes: impl Fn(u32, &M) -> bool) {
+        let gone = |node: &Node<M>| goes(node.epoch, &node.message);
+        for index in 0..self.nodes.capacity() {
+            let Some(node) = self.nodes.get(index).filter(|node| node.next != NONE && !gone(node)) else { continue };
+            let (hash, mut last, mut next) = (node.hash(), NONE, node.next);
+            while next != NONE && gone(&self.nodes[next as usize]) {
+                (last, next) = (next, self.nodes[next as usize].next);
             }
-            keep(lane.head)
-        });
+            self.nodes[index].next = next;
+            if let Some(tail) = self.tails.find_mut(hash, |&tail| tail == last) {
+                *tail = index as u32;
+            }
+        }
+        for index in 0..self.nodes.capacity() {
+            if self.nodes.get(index).is_some_and(gone) {
+                self.remove(index as u32);
+            }
+        }
+    }
+
+    /// Gives back the memory of a backlog that has drained.
+    pub fn shrink(&mut self, keep: usize) {
+        if self.nodes.is_empty() && self.nodes.capacity() > keep {
+            (self.nodes, self.tails) = (Slab::new(), HashTable::new());
+        }
+    }
+
+    pub fn id(&self, index: u32) -> Id {
+        Id { arrival: self.nodes[index as usize].arrival, index }
+    }
+
+    pub fn next(&self, id: Id) -> Option<Id> {
+        Some(self.nodes[id.index as usize].next).filter(|&next| next != NONE).map(|next| self.id(next))
+    }
+
+    pub fn epoch(&self, id: Id) -> u32 {
+        self.nodes[id.index as usize].epoch
+    }
+
+    pub fn contains(&self, id: Id) -> bool {
+        self.nodes.get(id.index as usize).is_some_and(|node| node.arrival == id.arrival)
+    }
+
+    pub fn is_occupied(&self, index: u32) -> bool {
+        self.nodes.contains(index as usize)
+    }
+
+    pub fn message(&self, id: Id) -> &M {
+        &self.nodes[id.index as usize].message
+    }
+
+    pub fn message_mut(&mut self, id: Id) -> &mut M {
+        &mut self.nodes[id.index as usize].message
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = &M> {
+        self.nodes.iter().map(|(_, node)| &node.message)
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
     }
 }

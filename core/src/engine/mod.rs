@@ -3,34 +3,46 @@
 mod admission;
 mod attempts;
 mod blame;
+mod crowding;
 mod flow;
 mod handover;
 mod lanes;
 mod outcome;
+mod parking;
 mod ready;
+mod slot;
 mod slots;
+mod suspects;
+mod weight;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub use attempts::Attempts;
-use flow::{Load, Valve};
+use crowding::Crowding;
+use flow::Valve;
 use handover::Handover;
-use lanes::{Lanes, Place};
+pub use lanes::Id;
 pub(crate) use outcome::{Notice, Outcome};
+use parking::{LONG_WAIT, Parking};
 use ready::Ready;
-pub use slots::Id;
-use slots::{Slot, Slots, Stage, Tenure};
+use slot::Stage;
+use slots::Slots;
+use suspects::Suspects;
+pub(crate) use suspects::{Claim, Turn};
 
-use crate::adapter::{Command, Delivery, Flow, Limits, MAX_DELAY, Waiting, WaitsIn};
+use crate::adapter::{Command, Delivery, Flow, Lane, Limits, MAX_DELAY, Waiting, WaitsIn};
 use crate::downstream::{Gate, Member};
 use crate::time::Time;
-use crate::{Retry, Stats};
+use crate::{Order, Retry, Stats};
 
 pub(crate) struct Rules {
     pub retry: Retry,
     pub limits: Limits,
+    /// The most messages to park.
+    pub parked: usize,
+    pub order: Order,
+    pub timeout: Duration,
     pub waits_in: WaitsIn,
     /// How long running calls get when their epoch ends.
     pub grace: Duration,
@@ -56,9 +68,11 @@ pub(crate) struct Actions<T> {
 pub(crate) struct Engine<T> {
     rules: Rules,
     slots: Slots<T>,
-    lanes: Lanes,
     ready: Ready,
-    timers: BinaryHeap<Reverse<(Time, Id)>>,
+    timers: BTreeSet<(Time, Id)>,
+    parking: Parking,
+    crowding: Crowding,
+    suspects: Suspects,
     /// Messages whose last attempt failed, oldest first.
     accused: VecDeque<Id>,
     handovers: Vec<Handover>,
@@ -67,7 +81,7 @@ pub(crate) struct Engine<T> {
     next_hold_check: Time,
     saw_open: bool,
     stopping: bool,
-    jitter: fastrand::Rng,
+    random: fastrand::Rng,
     stats: Stats,
     pub actions: Actions<T>,
 }
@@ -76,24 +90,26 @@ impl<T: Clone> Engine<T> {
     pub fn new(rules: Rules) -> Self {
         Self {
             slots: Slots::new(),
-            lanes: Lanes::default(),
             ready: Ready::default(),
-            timers: BinaryHeap::new(),
+            timers: BTreeSet::new(),
+            parking: Parking::default(),
+            crowding: Crowding::default(),
+            suspects: Suspects::default(),
             accused: VecDeque::new(),
             handovers: Vec::new(),
-            valve: Valve::new(rules.limits),
+            valve: Valve::new(rules.limits.concurrency),
             running_retries: 0,
             next_hold_check: Time(0),
             saw_open: false,
             stopping: false,
-            jitter: fastrand::Rng::with_seed(rules.seed),
+            random: fastrand::Rng::with_seed(rules.seed),
             stats: Stats::default(),
             actions: Actions { jobs: Vec::new(), cancels: Vec::new(), commands: Vec::new(), notices: Vec::new() },
             rules,
         }
     }
 
-    pub fn accept(&mut self, now: Time, delivery: Delivery<T>, lane: Option<u64>, size: usize) {
+    pub fn accept(&mut self, now: Time, delivery: Delivery<T>, lane: Option<Lane>, size: usize) {
         if self.stopping {
             return;
         }
@@ -102,57 +118,57 @@ impl<T: Clone> Engine<T> {
         if attempts.last_failure().is_none() {
             self.valve.count_fresh_arrival();
         }
-        let id = self.slots.insert(Slot {
-            record: delivery.record,
-            epoch: delivery.epoch,
-            lane,
-            size,
-            arrived: now,
-            due: if delay > MAX_DELAY { now } else { now + delay },
-            attempts: attempts.seen_at(now),
-            stored: delivery.waiting.is_some(),
-            stage: Stage::Blocked,
-            tenure: Tenure::Owned,
-            next: None,
-        });
-        match lane.map_or(Place::Head, |lane| self.lanes.join(&mut self.slots, lane, id)) {
-            Place::Head => self.schedule(now, id),
-            Place::Behind { stalled: true } => self.store_blocked(id),
-            Place::Behind { stalled: false } => {}
+        let (id, before) = self.slots.push(now, lane, delivery.epoch, delivery.record, size);
+        if delivery.waiting.is_some() {
+            let slot = &mut self.slots[id];
+            slot.due = if delay > MAX_DELAY { now } else { now + delay };
+            (slot.attempts, slot.stored) = (attempts.seen_at(now), true);
+        }
+        let Some(before) = before else { return self.schedule(now, id) };
+        self.slots.set_stage(id, Stage::Blocked);
+        if *self.slots.stalled(before) {
+            self.store_blocked(id);
         }
     }
 
     /// Acts on all that is due, starts what may start, and returns how much more the source may deliver.
-    pub fn advance(&mut self, now: Time, gate: &mut Gate) -> Flow {
+    pub fn advance(&mut self, now: Time, gate: &mut Gate, ask: impl FnOnce(Claim) -> Turn) -> Flow {
         gate.circuit.advance(now);
         self.judge_accused(now, gate);
-        while let Some(&Reverse((due, id))) = self.timers.peek()
+        while let Some(&(due, id)) = self.timers.first()
             && due <= now
         {
-            self.timers.pop();
-            self.slots[id].stage = Stage::Ready;
-            self.ready.push(id, true);
+            self.timers.pop_first();
+            self.make_ready(id, true);
         }
-        self.admit(now, gate);
+        match ask(self.claim(gate)) {
+            Turn::Shared => self.admit(now, gate),
+            Turn::Alone => self.admit_suspect(now, gate),
+            Turn::Wait => gate.leave_line(self.rules.member),
+        }
+        self.review_probation(now, gate);
         self.store_refunds(now, gate);
-        self.requeue_to_look_further(now, gate);
-        self.requeue_long_held(now);
+        self.make_room_to_look_further(now, gate);
+        self.review_long_held(now, gate);
         self.advance_handovers(now);
         if self.stopping {
             return Flow::default();
         }
-        let load = Load { messages: self.slots.len(), bytes: self.slots.bytes(), ready: self.ready.len() };
-        self.valve.flow(now, &gate.circuit, load)
+        self.park_idle(now, gate);
+        self.recall(now);
+        self.flow(now, gate)
     }
 
     /// When `advance` next has something to do, if no event comes first.
     pub fn next_wake(&self, now: Time, gate: &Gate) -> Option<Time> {
-        let holds = self.rules.waits_in != WaitsIn::Engine && self.ready.len() > 0;
         [
-            self.timers.peek().map(|&Reverse((due, _))| due),
+            self.timers.first().map(|&(due, _)| due),
             self.next_judgement(now, gate),
             self.next_handover_deadline(),
-            holds.then_some(self.next_hold_check),
+            self.may_hold_too_long().then_some(self.next_hold_check),
+            self.parking.next_wake(now),
+            self.crowding.next_wake().filter(|_| !self.stopping),
+            self.suspects.next_wake(now),
             flow::look_ahead(&gate.circuit).filter(|&start| start > now),
             gate.next_wake(now),
         ]
@@ -162,10 +178,12 @@ impl<T: Clone> Engine<T> {
     }
 
     pub fn stats(&self) -> Stats {
+        let (parked, held) = (self.slots.parked(), self.slots.usage().held);
         Stats {
-            buffered: self.slots.len(),
-            buffered_bytes: self.slots.bytes(),
-            waiting: self.timers.len(),
+            buffered: self.slots.len() - parked,
+            buffered_bytes: held.bytes,
+            waiting: self.timers.len() + self.parking.heads(),
+            parked,
             ..self.stats
         }
     }
@@ -175,51 +193,31 @@ impl<T: Clone> Engine<T> {
         self.ready.len() == 0 && self.stats.running == 0
     }
 
-    fn is_full(&self) -> bool {
-        self.slots.len() >= self.rules.limits.messages || self.slots.bytes() >= self.rules.limits.bytes
-    }
-
-    /// Whether giving messages back to the broker would let others in.
-    fn could_make_room(&self) -> bool {
-        self.is_full() && self.rules.waits_in != WaitsIn::Engine
-    }
-
     /// Queues the head of a lane, for now or for its due time.
     fn schedule(&mut self, now: Time, id: Id) {
-        let slot = &mut self.slots[id];
-        if slot.due <= now {
-            slot.stage = Stage::Ready;
-            self.ready.push(id, slot.attempts.last_failure().is_some());
-            return;
+        let Some(slot) = self.slots.get(id) else { return self.schedule_parked(id) };
+        let due = slot.due;
+        if due <= now {
+            return self.make_ready(id, slot.attempts.last_failure().is_some());
         }
-        slot.stage = Stage::Waiting;
-        self.timers.push(Reverse((slot.due, id)));
-        if slot.lane.is_some_and(|lane| self.lanes.stall(lane)) {
-            let mut follower = slot.next;
-            while let Some(id) = follower {
-                self.store_blocked(id);
-                follower = self.slots[id].next;
-            }
+        let long = due > now + LONG_WAIT;
+        self.slots.set_stage(id, Stage::Waiting { long });
+        self.timers.insert((due, id));
+        self.stall(id);
+        if long {
+            self.end_recall(id);
         }
     }
 
-    /// Stores a message that waits behind a retry, so that it does not pin the source's position.
-    fn store_blocked(&mut self, id: Id) {
-        let slot = &mut self.slots[id];
-        if !std::mem::replace(&mut slot.stored, true) {
-            self.actions.commands.push(Command::Checkpoint(slot.record.clone(), Waiting::default()));
-        }
+    fn make_ready(&mut self, id: Id, retry: bool) {
+        self.slots.set_stage(id, Stage::Ready);
+        if self.slots[id].attempts.deaths() > 0 { self.suspect(id) } else { self.ready.push(id, retry) }
     }
 
     /// Forgets the head of a lane, and lets the next message in it go.
     fn release(&mut self, now: Time, id: Id) -> T {
-        let slot = self.slots.remove(id);
-        if let Some(lane) = slot.lane {
-            self.lanes.advance(lane, slot.next, slot.next.is_some_and(|next| self.slots[next].stored));
-        }
-        if let Some(next) = slot.next {
-            self.schedule(now, next);
-        }
-        slot.record
+        let (record, next) = self.slots.pop(id);
+        next.into_iter().for_each(|next| self.schedule(now, next));
+        record
     }
 }

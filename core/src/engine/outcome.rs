@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::slots::{Accusation, Stage, Tenure};
+use super::slot::{Accusation, Mark, Stage, Tenure};
 use super::{Engine, Id};
 use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
 use crate::downstream::Gate;
@@ -38,17 +38,20 @@ pub(crate) enum Outcome {
 pub(crate) enum Notice<T> {
     Retrying { record: T, attempt: u32, delay: Duration, error: String },
     DeadLettering { record: T, cause: Cause },
+    Crashes(u32),
     CutOff { calls: usize },
 }
 
 impl<T: Clone> Engine<T> {
     pub fn finish(&mut self, now: Time, gate: &mut Gate, id: Id, outcome: Outcome) {
-        let Some(&Stage::Running { call, retry }) = self.slots.get(id).map(|slot| &slot.stage) else { return };
+        let Some(&Stage::Running { call, retry, mark }) = self.slots.get(id).map(|slot| &slot.stage) else { return };
         self.running_retries -= usize::from(retry);
         self.stats.running -= 1;
         let previous = self.verdict(gate, id);
         let lone = matches!(outcome, Outcome::Failed { unavailable: false, .. }) && self.has_few_to_try(gate);
+        let jitter = if matches!(outcome, Outcome::Failed { .. }) { self.jitter() } else { 0.0 };
         let slot = &mut self.slots[id];
+        slot.attempts.survive();
         let signal = match outcome {
             Outcome::Succeeded => Signal::Success,
             Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
@@ -95,15 +98,19 @@ impl<T: Clone> Engine<T> {
                 slot.attempts.apply(gate.circuit.outages.verdict(ended));
                 // Plain errors past the last attempt are looking for the end of an outage, so back off no further.
                 let step = slot.attempts.step().min(if unavailable { u32::MAX } else { self.rules.retry.attempts });
-                slot.due = now + backoff::delay(&self.rules.retry, step, self.jitter.f64());
+                slot.due = now + backoff::delay(&self.rules.retry, step, jitter);
                 if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
-                    slot.stage = Stage::Accused(Box::new(Accusation { reason, error, unavailable }));
+                    self.slots.set_stage(id, Stage::Accused(Box::new(Accusation { reason, error, unavailable })));
                     self.accused.push_back(id);
+                    if mark != Mark::None {
+                        self.unmark(id);
+                    }
                 } else {
                     self.retry(now, id, error);
                 }
             }
         }
+        self.end_trial(id);
     }
 
     /// The broker has confirmed a copy.
@@ -120,8 +127,8 @@ impl<T: Clone> Engine<T> {
     }
 
     pub(super) fn dead_letter(&mut self, id: Id, cause: Cause) {
-        let slot = &mut self.slots[id];
-        slot.stage = Stage::Storing { dead: true };
+        self.slots.set_stage(id, Stage::Storing { dead: true });
+        let slot = &self.slots[id];
         self.actions.notices.push(Notice::DeadLettering { record: slot.record.clone(), cause: cause.clone() });
         self.actions.commands.push(Command::DeadLetter(id, slot.record.clone(), cause));
     }
@@ -136,14 +143,15 @@ impl<T: Clone> Engine<T> {
 
     /// Puts a message away until it is due.
     pub(super) fn wait(&mut self, now: Time, id: Id) {
-        let slot = &mut self.slots[id];
-        let waiting = Waiting { attempts: slot.attempts, delay: slot.due.since(now) };
+        let slot = &self.slots[id];
+        let (waiting, tenure) = (Waiting { attempts: slot.attempts, delay: slot.due.since(now) }, slot.tenure);
         if self.rules.waits_in != WaitsIn::Engine {
-            slot.stage = Stage::Storing { dead: false };
-            return self.actions.commands.push(Command::Requeue(id, slot.record.clone(), waiting));
+            self.actions.commands.push(Command::Requeue(id, slot.record.clone(), waiting));
+            self.slots.set_stage(id, Stage::Storing { dead: false });
+            return;
         }
-        slot.stored = true;
-        self.actions.commands.push(Command::Checkpoint(slot.record.clone(), waiting));
-        if slot.tenure == Tenure::Owned { self.schedule(now, id) } else { drop(self.release(now, id)) }
+        self.checkpoint(id, waiting);
+        self.slots.end_recall(id);
+        if tenure == Tenure::Owned { self.schedule(now, id) } else { drop(self.release(now, id)) }
     }
 }

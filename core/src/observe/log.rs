@@ -53,6 +53,11 @@ impl Log {
                 consumer, origin = %record.origin(), reason = %cause.reason, attempts = cause.attempts,
                 error = cause.error, "sending a message to the dead letters"
             ),
+            Notice::Crashes(crashes) => tracing::warn!(
+                consumer,
+                crashes,
+                "the last owners of this work died; calls are slower for a while, to find any message that kills the process"
+            ),
             Notice::CutOff { calls } => {
                 tracing::warn!(consumer, calls, "cut off calls in progress; their messages will run again");
             }

@@ -16,11 +16,12 @@ const COUNTERS: [(&str, &str, Count); 8] = [
     ("steadfast_cut_off_total", "Calls and copies abandoned at a handover", |stats| stats.cut_off),
 ];
 
-const GAUGES: [(&str, &str, Level); 6] = [
+const GAUGES: [(&str, &str, Level); 7] = [
     ("steadfast_running_calls", "Calls running now", |status| status.stats.running),
-    ("steadfast_waiting_messages", "Messages in memory whose retry is not due", |status| status.stats.waiting),
+    ("steadfast_waiting_messages", "Messages that wait for their retry", |status| status.stats.waiting),
     ("steadfast_buffered_messages", "Messages in memory", |status| status.stats.buffered),
     ("steadfast_buffered_bytes", "Size of the messages in memory", |status| status.stats.buffered_bytes),
+    ("steadfast_parked_messages", "Messages whose body is only in the retry topic", |status| status.stats.parked),
     ("steadfast_breaker_open", "1 while the breaker is open or half-open", |status| {
         usize::from(status.breaker != BreakerState::Closed)
     }),

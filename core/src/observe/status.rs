@@ -26,12 +26,14 @@ pub struct Stats {
     pub cut_off: u64,
     /// Calls running now.
     pub running: usize,
-    /// Messages in memory whose retry is not yet due.
+    /// Messages that wait for their retry, in memory or parked.
     pub waiting: usize,
     /// All messages in memory.
     pub buffered: usize,
     /// Their size.
     pub buffered_bytes: usize,
+    /// Messages whose body is only in the retry topic.
+    pub parked: usize,
 }
 
 /// The state of a circuit breaker.

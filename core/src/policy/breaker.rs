@@ -223,6 +223,10 @@ impl Circuit {
         }
     }
 
+    pub fn slowest_success(&self) -> Option<Duration> {
+        self.slowest_success
+    }
+
     /// How many messages make a run.
     pub fn failures(&self) -> usize {
         self.settings.failures as usize

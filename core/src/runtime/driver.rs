@@ -1,20 +1,19 @@
 use std::future::{Future, poll_fn};
-use std::hash::BuildHasher;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::{JoinError, JoinSet, coop};
 use tokio::time::{Instant, Sleep};
 
+use super::solo::{Pass, Room};
 use super::workers::{Refill, Workers};
-use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Limits, Link, Record, Source};
+use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Lane, Limits, Link, Record, Source};
 use crate::downstream::Seat;
-use crate::engine::{Engine, Id, Outcome, Rules};
+use crate::engine::{Engine, Id, Outcome, Rules, Turn};
 use crate::handler::Handler;
 use crate::observe::Metrics;
 use crate::observe::log::Log;
@@ -36,20 +35,28 @@ pub(super) async fn run<S: Source>(
     let Consumer { source, settings } = consumer;
     let (name, downstream, buffer) = (settings.name, settings.downstream, settings.buffer);
     let limits = Limits { concurrency: downstream.concurrency, messages: buffer.messages, bytes: buffer.max_bytes() };
-    let (link, engine_end) = Link::new(name.clone(), limits, Health::new(&name, monitor.clone()), profile.wake_on_ack);
+    let order = settings.order.unwrap_or(profile.waiting.default_order());
+    let (link, engine_end) =
+        Link::new(name.clone(), limits, order, Health::new(&name, monitor.clone()), profile.wake_on_ack);
     let seat = downstream.join();
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    // A run that can be replayed must not depend on what else the process does.
+    let room = if profile.seed.is_some() { Arc::default() } else { Room::of_process() };
     let driver = Arc::new_cyclic(|driver: &Weak<Mutex<Driver<_, _>>>| {
         Mutex::new(Driver {
             engine: Engine::new(Rules {
                 retry: settings.retry,
                 limits,
+                parked: buffer.parked,
+                order,
+                timeout: downstream.timeout,
                 waits_in: profile.waiting,
                 grace: settings.grace,
                 member: seat.member,
                 seed: profile.seed.unwrap_or_else(|| fastrand::u64(..)),
             }),
-            order: settings.order.unwrap_or(profile.waiting.default_order()),
+            order,
+            pass: room.enter(waker.clone()),
             link: engine_end,
             workers: Workers::new(&name, handler, downstream.timeout, settings.dedup, driver.clone()),
             events: Vec::new(),
@@ -87,7 +94,7 @@ pub(super) async fn run<S: Source>(
         }
     })
     .await?;
-    let stats = driver.lock().engine.stats();
+    let stats = driver.lock().end();
     let Stats { succeeded, dead_lettered, cut_off, .. } = stats;
     tracing::info!(consumer = name, succeeded, dead_lettered, cut_off, "stopped");
     Ok(stats)
@@ -110,6 +117,7 @@ struct Driver<R: Record, H> {
     engine: Engine<Arc<R>>,
     order: Order,
     seat: Seat,
+    pass: Pass,
     link: EngineEnd<R>,
     workers: Workers<R, H>,
     events: Vec<Event<Arc<R>>>,
@@ -130,16 +138,30 @@ impl<R: Record, H: Handler> Driver<R, H> {
         self.engine.stop(now);
     }
 
+    /// A source may end by itself, with its last receipts still uncounted.
+    fn end(&mut self) -> Stats {
+        let now = Time::now();
+        self.engine.stop(now);
+        self.turn(now);
+        self.engine.stats()
+    }
+
     fn turn(&mut self, now: Time) {
-        self.link.receive(&self.waker, &mut self.events);
+        let vouched_for = now < self.link.receive(&self.waker, &mut self.events);
         self.workers.collect(&self.waker, &mut self.results);
         let engine = &mut self.engine;
         for event in self.events.drain(..) {
             match event {
                 Event::Delivered(delivery) => {
-                    let (lane, size) = (lane(self.order, &*delivery.record), delivery.record.size());
+                    let record = &delivery.record;
+                    let (lane, size) = (Lane::of(self.order, record.origin(), record.key()), record.size());
                     engine.accept(now, delivery, lane, size);
                 }
+                Event::Found(parked) => engine.accept_parked(now, parked),
+                Event::Checkpointed(receipt, ticket) => engine.checkpointed(receipt, ticket),
+                Event::Loaded(id, record, attempts) => engine.loaded(now, id, record, attempts),
+                Event::Flushed => engine.flushed(),
+                Event::Crashes(crashes) => engine.inherit_crashes(now, crashes),
                 Event::Stored(id) => engine.stored(now, id),
                 Event::Revoked(epochs) => engine.revoke(now, epochs),
                 Event::Lost(epochs) => engine.lose(now, &epochs),
@@ -149,7 +171,8 @@ impl<R: Record, H: Handler> Driver<R, H> {
             for (id, outcome) in self.results.drain(..) {
                 engine.finish(now, gate, id, outcome);
             }
-            (engine.advance(now, gate), gate.circuit.state(), engine.next_wake(now, gate))
+            let turn = |claim| Some(self.pass.turn(claim)).filter(|_| vouched_for).unwrap_or(Turn::Wait);
+            (engine.advance(now, gate, turn), gate.circuit.state(), engine.next_wake(now, gate))
         });
 
         if engine.actions.commands.iter().any(|command| matches!(command, Command::Close)) {
@@ -205,14 +228,4 @@ impl<R: Record, H> Drop for Driver<R, H> {
         self.monitor.enter(Phase::Stopped);
         self.metrics.publish(&self.monitor.status());
     }
-}
-
-fn lane(order: Order, record: &impl Record) -> Option<u64> {
-    let key = match order {
-        Order::Key => Some(record.key()?),
-        Order::Partition => None,
-        Order::None => return None,
-    };
-    let origin = record.origin();
-    Some(FixedState::default().hash_one((origin.source, origin.partition, key)))
 }

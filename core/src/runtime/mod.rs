@@ -4,6 +4,7 @@ mod driver;
 mod queue;
 mod runner;
 mod signal;
+mod solo;
 mod workers;
 
 pub use runner::Runner;

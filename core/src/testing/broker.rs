@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{DeadLetter, TestMessage, session};
-use crate::adapter::{Attempts, Link, Profile, Record, Source, WaitsIn};
+use crate::adapter::{Attempts, Epoch, Link, Profile, Record, Source, WaitsIn};
 use crate::{Error, Header, Origin};
 
 /// A broker in memory, for one consumer at a time. Clones share it, and what it holds outlives a consumer.
@@ -24,7 +24,9 @@ pub(super) struct State {
     pub messages: BTreeMap<i64, Stored>,
     pub dead_letters: Vec<DeadLetter>,
     pub published: i64,
-    pub epochs: u64,
+    pub epochs: Epoch,
+    /// How many consumers in a row will have died, if the current one does.
+    pub crashes: u32,
     pub interruption: Option<Interruption>,
 }
 

@@ -8,8 +8,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::DeadLetter;
-use super::broker::{Interruption, MemoryRecord, State};
-use crate::adapter::{Cause, Command, Delivery, Epoch, Event, Flow, Link, Record, Waiting, WaitsIn};
+use super::broker::{Interruption, MemoryRecord, State, Stored};
+use crate::Order;
+use crate::adapter::{Cause, Command, Delivery, Epoch, Event, Flow, Lane, Link, Parked, Record, Waiting, WaitsIn};
 
 #[derive(Default)]
 struct Bell(Notify);
@@ -22,6 +23,7 @@ impl Wake for Bell {
 
 struct Session {
     requeues: bool,
+    order: Order,
     epoch: Epoch,
     revoking: bool,
     next_offset: i64,
@@ -38,6 +40,7 @@ pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: 
     let mut commands = Vec::new();
     let mut session = Session {
         requeues: waiting != WaitsIn::Engine,
+        order: link.order,
         epoch: 0,
         revoking: false,
         next_offset: 0,
@@ -45,7 +48,13 @@ pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: 
         events: Vec::new(),
         closed: false,
     };
-    state.send_modify(|state| session.begin_epoch(state));
+    state.send_modify(|state| {
+        if state.crashes > 0 && !session.requeues {
+            session.events.push(Event::Crashes(state.crashes));
+        }
+        state.crashes += 1;
+        session.begin_epoch(state);
+    });
     link.health.started();
     while !session.closed {
         let mut flow = link.exchange(&waker, &mut session.events, &mut commands);
@@ -103,7 +112,19 @@ impl Session {
             due
         };
         match command {
-            Command::Checkpoint(record, waiting) => drop(store(&record, waiting)),
+            Command::Checkpoint(receipt, record, waiting) => {
+                store(&record, waiting);
+                self.events.push(Event::Checkpointed(receipt, record.offset.cast_unsigned()));
+            }
+            Command::Load(id, _, ticket) => {
+                let stored = state.messages.get(&ticket.cast_signed());
+                let loaded = |stored: &Stored| Some(Event::Loaded(id, Arc::clone(&stored.record), stored.waiting?.0));
+                self.events.extend(stored.and_then(loaded));
+            }
+            Command::Flush => self.events.push(Event::Flushed),
+            // There is only one partition, so a pause would let no other deliver.
+            Command::Parked(_) | Command::Pause(_) | Command::Resume(_) => {}
+            Command::Survived => state.crashes = 1,
             Command::Requeue(id, record, waiting) => {
                 self.delayed.insert((store(&record, waiting), record.offset));
                 self.events.push(Event::Stored(id));
@@ -115,7 +136,7 @@ impl Session {
                 self.events.push(Event::Stored(id));
             }
             Command::Released(_) => self.begin_epoch(state),
-            Command::Close => self.closed = true,
+            Command::Close => (self.closed, state.crashes) = (true, state.crashes - 1),
         }
     }
 
@@ -126,13 +147,16 @@ impl Session {
             && let Some(offset) = self.next(state, now)
         {
             let Some(stored) = state.messages.get(&offset) else { continue };
-            flow.spend(stored.record.size());
+            let (record, epoch, size) = (Arc::clone(&stored.record), self.epoch, stored.record.size());
             let waiting = stored.waiting.map(|(attempts, due)| Waiting { attempts, delay: due - now });
-            self.events.push(Event::Delivered(Delivery {
-                record: Arc::clone(&stored.record),
-                epoch: self.epoch,
-                waiting,
-            }));
+            if let Some(Waiting { delay, .. }) = waiting.filter(|_| !self.requeues) {
+                let lane = Lane::of(self.order, record.origin(), record.key());
+                flow.spend(0);
+                self.events.push(Event::Found(Parked { epoch, lane, size, ticket: offset.cast_unsigned(), delay }));
+            } else {
+                flow.spend(size);
+                self.events.push(Event::Delivered(Delivery { record, epoch, waiting }));
+            }
         }
     }
 

@@ -27,13 +27,13 @@ async fn sample(rig: &Rig, consumer: Consumer<MemoryBroker>, down_until: Instant
 #[tokio::test(start_paused = true)]
 async fn the_bound_in_messages_holds_through_a_hot_key_and_an_outage() {
     for mode in MODES {
-        for messages in [1, 2, 10, 100] {
+        for (messages, parked) in [1, 2, 10, 100].into_iter().flat_map(|messages| [(messages, 0), (messages, 1000)]) {
             let rig = Rig::new(mode);
             rig.burst_over_keys("ok", 300, 1);
-            let buffer = Buffer::default().messages(messages);
+            let buffer = Buffer::default().messages(messages).parked(parked);
             let samples = sample(&rig, rig.consumer().buffer(buffer), rig.began + secs(100)).await;
             bounded(&samples, buffer, 0).unwrap();
-            assert_eq!(samples.iter().map(|stats| stats.buffered).max(), Some(messages));
+            assert!(samples.iter().any(|stats| stats.buffered + stats.parked >= messages));
         }
     }
 }
@@ -53,17 +53,17 @@ async fn the_bound_in_bytes_holds_and_a_larger_message_still_passes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_buffer_full_of_waiting_retries_pauses_the_source_until_they_are_done() {
+async fn a_full_buffer_and_index_of_waiting_retries_pause_the_source_until_they_are_done() {
     let rig = Rig::new(Mode::Keyed);
     rig.burst("ok", 100);
     let began = rig.began;
-    let running = rig.start(rig.consumer().buffer(Buffer::default().messages(10)), move |_| async move {
+    let running = rig.start(rig.consumer().buffer(Buffer::default().messages(10).parked(20)), move |_| async move {
         if began.elapsed() < secs(60) { Err(Failure::retry_after(secs(60))) } else { Ok(()) }
     });
-    rig.until(secs(59)).await;
-    let Stats { received, waiting, buffered, .. } = running.stats();
-    assert_eq!((received, waiting, buffered), (10, 10, 10));
-    rig.finish(running, ms(1010)).await;
+    rig.until(secs(55)).await;
+    let Stats { received, waiting, buffered, parked, .. } = running.stats();
+    assert_eq!((received, waiting, buffered, parked), (25, 25, 5, 20));
+    rig.finish(running, secs(6)).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -159,7 +159,7 @@ async fn absurd_stored_state_neither_panics_nor_parks_a_message() {
     let cap = secs(2);
     for count in [0, 64, 128, 1025, u32::MAX] {
         for (failed, delay) in [(0, Duration::MAX), (1, MAX_DELAY + secs(1)), (u64::MAX, Duration::ZERO)] {
-            let attempts = Attempts::parse(&format!("{count},{count},{count},7,0,{failed}")).unwrap();
+            let attempts = Attempts::parse(&format!("{count},{count},{count},7,0,{failed},0")).unwrap();
             let (history, began) = (History::default(), Instant::now());
             let recorded = history.clone();
             let runner = Consumer::new("billing", Restored(Waiting { attempts, delay }))

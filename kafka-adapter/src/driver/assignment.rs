@@ -1,40 +1,42 @@
 //! Taking partitions over, and handing them on.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{CommitMode, Consumer};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, KafkaResult};
 use steadfast::Error;
-use steadfast::adapter::{CLOSE_TIMEOUT, Epoch, Event};
+use steadfast::adapter::{CLOSE_TIMEOUT, Epoch};
 
-use super::{Driver, find};
+use super::Driver;
 use crate::group::Rebalance;
-use crate::partition::Partition;
-use crate::restore::{Request, Restore};
-use crate::settings::Route;
+use crate::state::partition::Partition;
+use crate::topology::Problem;
 
 /// How long a rebalance waits for the last copies. Without them the commit is lower, and some work is repeated.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a stop keeps back for its commit.
 const COMMIT_TIME: Duration = Duration::from_millis(1500);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 const MEMBERSHIP: &str = "group";
 const EVICTED: &str = "lost its place in the group, so work since the last commit runs again; rejoining. \
                        Check that the cluster is reachable";
 
-pub(super) struct Owned {
-    pub partition: Partition,
-    pub paused: bool,
-    pub revoked: bool,
-    pub committed: Option<i64>,
+/// A rebalance that has yet to be answered.
+pub(super) struct Change {
+    rebalance: Rebalance,
+    step: Step,
 }
 
-/// A revocation in progress.
-pub(super) struct Handover {
-    rebalance: Rebalance,
-    epochs: Vec<Epoch>,
-    /// Set once the engine has let go.
-    flush_by: Option<Instant>,
+enum Step {
+    /// The partitions' offsets are looked up at this time.
+    TakeOver {
+        at: Instant,
+        tries: u32,
+    },
+    AwaitEngine(Vec<Epoch>),
+    Flush {
+        by: Instant,
+    },
 }
 
 pub(super) fn client_error(error: KafkaError) -> Error {
@@ -42,111 +44,106 @@ pub(super) fn client_error(error: KafkaError) -> Error {
 }
 
 impl Driver {
-    pub(super) fn rebalance(&mut self, rebalance: Rebalance) -> Result<(), Error> {
-        let consumer = &self.link.consumer;
+    pub(super) fn rebalance(&mut self, now: Instant, rebalance: Rebalance) -> Result<(), Error> {
         if rebalance.assigns {
-            self.evicted = false;
-            self.link.health.resolved(MEMBERSHIP);
-            if !rebalance.partitions.is_empty() {
-                tracing::info!(consumer, partitions = rebalance.partitions.len(), "was assigned partitions");
-            }
-            for (topic, number) in &rebalance.partitions {
-                if let Some(route) = self.plan.routes.iter().find(|route| route.source == *topic) {
-                    self.own(Arc::clone(route), *number);
-                }
-            }
-            return self.group.answer(&rebalance).map_err(client_error);
+            self.change = Some(Change { rebalance, step: Step::TakeOver { at: now, tries: 0 } });
+            return Ok(());
         }
-        let mut epochs = Vec::new();
-        for owned in &mut self.owned {
-            let Partition { route, number, epoch, .. } = &owned.partition;
-            if rebalance.partitions.iter().any(|(topic, revoked)| revoked == number && *topic == route.source) {
-                owned.revoked = true;
-                epochs.push(*epoch);
-            }
-        }
-        self.output.deliveries.retain(|(record, _)| !epochs.contains(&record.epoch));
+        let revoked = self.partitions.iter().filter(|Partition { route, number, .. }| {
+            rebalance.partitions.iter().any(|(topic, revoked)| revoked == number && *topic == route.source)
+        });
+        let epochs: Vec<Epoch> = revoked.map(|partition| partition.epoch).collect();
         if self.group.consumer.assignment_lost() {
             self.link.health.problem(MEMBERSHIP, EVICTED);
             self.evicted = true;
-            self.events.push(Event::Lost(epochs));
-            return self.unassign(&rebalance);
+            self.pauses.end(&self.group, &self.partitions, &epochs).map_err(client_error)?;
+            self.partitions.lose(epochs);
+            return self.group.answer(&rebalance, &[]).map_err(client_error);
         }
-        tracing::info!(consumer, partitions = epochs.len(), "handing partitions over");
-        self.events.push(Event::Revoked(epochs.clone()));
-        self.handover = Some(Handover { rebalance, epochs, flush_by: None });
-        Ok(())
-    }
-
-    fn own(&mut self, route: Arc<Route>, number: i32) {
-        self.epochs += 1;
-        let partition = Partition::new(route, number, self.epochs, self.plan.group.as_str().into(), fastrand::u64(..));
-        self.owned.push(Owned { partition, paused: false, revoked: false, committed: None });
-    }
-
-    pub(super) fn advance_restore(&mut self) -> Result<(), Error> {
-        if let Some(restore) = &self.restore {
-            let Some(restored) = restore.poll() else { return Ok(()) };
-            self.restore = None;
-            for (epoch, restored) in restored {
-                if let Some(owned) = self.owned.iter_mut().find(|it| it.partition.epoch == epoch && !it.revoked) {
-                    owned.partition.restore(restored, &mut self.output);
-                }
-            }
-        }
-        let mut requests: Vec<Request> = Vec::new();
-        for Owned { partition, .. } in self.owned.iter().filter(|owned| owned.is_restoring()) {
-            match requests.iter_mut().find(|(route, _)| route.source == partition.route.source) {
-                Some((_, epochs)) => drop(epochs.insert(partition.number, partition.epoch)),
-                None => requests.push((Arc::clone(&partition.route), [(partition.number, partition.epoch)].into())),
-            }
-        }
-        // This member's own late writes for partitions that it lost must be in the log that it reads.
-        let is_owned = |epoch| self.owned.iter().any(|owned| owned.partition.epoch == epoch);
-        if !requests.is_empty() && self.writer.epochs_in_flight().all(is_owned) {
-            self.restore = Some(Restore::start(Arc::clone(&self.plan), requests, self.link.health.clone())?);
-        }
+        tracing::info!(consumer = self.link.consumer, partitions = epochs.len(), "handing partitions over");
+        self.partitions.revoke(epochs.clone());
+        self.change = Some(Change { rebalance, step: Step::AwaitEngine(epochs) });
         Ok(())
     }
 
     pub(super) fn released(&mut self, now: Instant, epochs: &[Epoch]) {
-        if let Some(handover) = self.handover.as_mut().filter(|handover| handover.epochs == epochs) {
-            handover.flush_by = Some(now + FLUSH_TIMEOUT);
-            for &epoch in epochs {
-                find(&mut self.owned, epoch).into_iter().for_each(|partition| partition.hand_over(&mut self.output));
-            }
+        if let Some(Change { step, .. }) = &mut self.change
+            && matches!(step, Step::AwaitEngine(awaited) if awaited == epochs)
+        {
+            *step = Step::Flush { by: now + FLUSH_TIMEOUT };
         }
     }
 
-    pub(super) fn advance_handover(&mut self, now: Instant) -> Result<(), Error> {
-        let revoked = || self.owned.iter().filter(|owned| owned.revoked).map(|owned| &owned.partition);
-        let ready = |handover: &mut Handover| {
-            handover.flush_by.is_some_and(|deadline| deadline <= now || revoked().all(Partition::is_flushed))
+    pub(super) fn advance_change(&mut self, now: Instant) -> Result<(), Error> {
+        let is_due = |change: &mut Change| match change.step {
+            Step::TakeOver { at, .. } => at <= now && self.close_by.is_none(),
+            Step::AwaitEngine(_) => false,
+            Step::Flush { by } => {
+                by <= now || self.partitions.iter().filter(|it| it.revoked).all(Partition::is_flushed)
+            }
         };
-        let Some(handover) = self.handover.take_if(ready) else { return Ok(()) };
-        if let Err(error) = self.group.commit(revoked(), CommitMode::Sync) {
+        match self.change.take_if(is_due) {
+            None => Ok(()),
+            Some(Change { rebalance, step: Step::TakeOver { tries, .. } }) => self.take_over(rebalance, tries),
+            Some(Change { rebalance, .. }) => self.hand_over(&rebalance).map_err(client_error),
+        }
+    }
+
+    fn take_over(&mut self, rebalance: Rebalance, tries: u32) -> Result<(), Error> {
+        let starts = match self.starts(&rebalance.partitions) {
+            Ok(starts) => starts,
+            Err(problem) => {
+                let cause = match problem {
+                    Problem::Passing(cause) => cause,
+                    Problem::Settling => "a topic is not ready".to_owned(),
+                    Problem::Lasting(error) => error.to_string(),
+                };
+                // A partition that was just created has no leader for a moment.
+                if tries > 0 {
+                    let problem = format!("cannot read the group's offsets ({cause}); trying again. Check the cluster");
+                    self.link.health.problem(MEMBERSHIP, problem);
+                }
+                let step = Step::TakeOver { at: Instant::now() + RETRY_AFTER, tries: tries.saturating_add(1) };
+                self.change = Some(Change { rebalance, step });
+                return Ok(());
+            }
+        };
+        (self.evicted, self.has_joined) = (false, true);
+        self.link.health.resolved(MEMBERSHIP);
+        if !starts.is_empty() {
+            tracing::info!(consumer = self.link.consumer, partitions = starts.len(), "was assigned partitions");
+        }
+        let epochs: Vec<Epoch> = starts.iter().map(|start| self.partitions.own(start.clone())).collect();
+        // Before anything runs, so that this owner is counted even if its first call kills it.
+        let new = self.partitions.iter().filter(|partition| epochs.contains(&partition.epoch));
+        if let Err(error) = self.group.commit(new.map(|it| (&*it.route, it.number, it.commit())), CommitMode::Sync) {
+            tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
+        }
+        self.group.answer(&rebalance, &starts).map_err(client_error)
+    }
+
+    fn hand_over(&mut self, rebalance: &Rebalance) -> KafkaResult<()> {
+        if let Err(error) = self.commit_last(|partition| partition.revoked) {
             tracing::warn!(consumer = self.link.consumer, %error, "the handover's commit failed; some work runs again");
         }
-        self.unassign(&handover.rebalance)
+        let epochs: Vec<Epoch> = self.partitions.iter().filter(|it| it.revoked).map(|it| it.epoch).collect();
+        self.pauses.end(&self.group, &self.partitions, &epochs)?;
+        self.partitions.remove_revoked();
+        self.group.answer(rebalance, &[])
     }
 
-    fn unassign(&mut self, rebalance: &Rebalance) -> Result<(), Error> {
-        // librdkafka would remember a pause until the partition came back.
-        let paused: Vec<_> = self.owned.iter().filter(|it| it.revoked && it.paused).map(|it| &it.partition).collect();
-        self.group.resume(&paused).map_err(client_error)?;
-        self.owned.retain(|owned| !owned.revoked);
-        self.group.answer(rebalance).map_err(client_error)
+    fn commit_last(&self, of: impl Fn(&&Partition) -> bool) -> KafkaResult<()> {
+        let commits = self.partitions.iter().filter(of).map(|it| (&*it.route, it.number, it.last_commit()));
+        self.group.commit(commits, CommitMode::Sync)
     }
 
     pub(super) fn begin_close(&mut self, now: Instant) {
         self.close_by = Some(now + CLOSE_TIMEOUT.saturating_sub(COMMIT_TIME));
-        self.owned.iter_mut().for_each(|owned| owned.partition.hand_over(&mut self.output));
     }
 
     pub(super) fn close(&mut self) -> Result<(), Error> {
-        let partitions = || self.owned.iter().map(|owned| &owned.partition);
-        match self.group.commit(partitions(), CommitMode::Sync) {
-            Ok(()) if !self.evicted && partitions().all(Partition::is_flushed) => Ok(()),
+        match self.commit_last(|_| true) {
+            Ok(()) if !self.evicted && self.partitions.iter().all(Partition::is_flushed) => Ok(()),
             Ok(()) => Err(Error::Unconfirmed(CLOSE_TIMEOUT)),
             Err(error) => Err(Error::Broker(format!(
                 "the last commit failed ({error}), so some finished messages may run again; check the cluster"
@@ -155,17 +152,11 @@ impl Driver {
     }
 }
 
-impl Owned {
-    pub fn is_restoring(&self) -> bool {
-        !self.partition.is_restored() && !self.revoked
-    }
-}
-
 /// The client cannot close while a rebalance is unanswered.
 impl Drop for Driver {
     fn drop(&mut self) {
-        if let Some(handover) = self.handover.take() {
-            let _ = self.group.answer(&handover.rebalance);
+        if let Some(change) = self.change.take() {
+            let _ = self.group.answer(&change.rebalance, &[]);
         }
     }
 }

@@ -7,56 +7,71 @@ use std::time::{Duration, Instant, SystemTime};
 use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::BorrowedMessage;
 use steadfast::Error;
-use steadfast::adapter::{Delivery, Event, Flow, Intake, Record};
+use steadfast::adapter::{Flow, Intake};
 
 use super::Driver;
-use super::assignment::{Owned, client_error};
+use super::assignment::client_error;
 use crate::record::Content;
 use crate::source::{CONNECTION, spawn, unreachable};
+use crate::state::partition::Partition;
 use crate::topology;
 
-/// A pause throws the prefetch away, so a short wait only stops polling. Group events wait as long.
-const PAUSE_AFTER: Duration = Duration::from_secs(1);
+/// A pause throws the prefetch away. So without room, one record is taken this often instead, which keeps the
+/// membership and finds any rebalance.
+const TRICKLE: Duration = Duration::from_millis(250);
+/// The records and bytes that may gather that way before there is a pause after all.
+const MOST_HELD: (usize, usize) = (1024, 8 << 20);
 /// The most records read before the engine gets them.
 const BATCH: usize = 1024;
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Driver {
-    pub(super) fn take_records(&mut self, now: Instant, mut flow: Flow) -> Result<(), Error> {
-        // Writes that are left unsent mean that the producer's queue is full.
-        if !self.output.writes.is_empty() || self.writer.unconfirmed() >= self.link.limits.messages.max(BATCH) {
+    pub(super) fn take_records(&mut self, now: Instant, wall: SystemTime, mut flow: Flow) -> Result<(), Error> {
+        if self.is_congested() {
             flow.messages = 0;
         }
-        self.deliver(&mut flow);
-        let full = !flow.has_room();
-        let unwanted = |owned: &Owned| full || owned.is_restoring();
-        if self.owned.iter().any(|owned| unwanted(owned) && !owned.paused && !owned.revoked) {
-            let since = *self.blocked_since.get_or_insert(now);
-            if flow.intake != Intake::Paused && now < since + PAUSE_AFTER {
-                return Ok(());
+        self.partitions.output.deliver(&mut flow, wall);
+        // A pause would be for nothing if there were no other partition to read.
+        let shares = self.partitions.iter().len() > 1;
+        let is_wanted = |partition: &Partition| partition.wants_records() && !(shares && partition.crowded);
+        let has_room = flow.has_room() && !self.partitions.iter().all(Partition::is_restoring);
+        if has_room {
+            self.pauses.resume(&self.group, &self.partitions, is_wanted).map_err(client_error)?;
+        } else if now < self.last_poll + TRICKLE {
+            return Ok(());
+        } else {
+            let (records, bytes) = self.partitions.output.backlog();
+            if flow.intake == Intake::Paused || records >= MOST_HELD.0 || bytes >= MOST_HELD.1 {
+                self.pauses.pause(&self.group, self.partitions.iter()).map_err(client_error)?;
             }
         }
-        self.blocked_since = None;
-        self.set_paused(unwanted)?;
+        // A member without partitions waits for nothing but the group.
+        if self.partitions.iter().len() > 0 {
+            self.last_poll = now;
+        }
 
         let group = Arc::clone(&self.group);
-        let mut last = 0;
         for _ in 0..BATCH {
             match group.consumer.poll(Duration::ZERO) {
                 Some(Ok(message)) => {
-                    self.read(&message, &mut last);
-                    self.deliver(&mut flow);
-                    if !flow.has_room() {
-                        break;
+                    let content = Content::copy(&message, self.partitions.output.spares.buffers());
+                    let partition = self.partitions.read(message.topic(), message.partition(), content);
+                    // Only now, since one that has nothing more to deliver costs nothing.
+                    if let Some(partition) = partition.filter(|partition| !is_wanted(partition)) {
+                        self.pauses.pause(&group, [partition]).map_err(client_error)?;
+                    }
+                    self.partitions.output.deliver(&mut flow, wall);
+                    if !has_room || !flow.has_room() {
+                        return Ok(());
                     }
                 }
                 Some(Err(error)) => self.report(error)?,
                 // An event looks like an empty queue, and only an empty queue's next record wakes this thread.
                 None => match group.take_rebalance() {
                     Some(rebalance) => {
-                        self.rebalance(rebalance)?;
+                        self.last_poll = now;
+                        self.rebalance(now, rebalance)?;
                         break;
                     }
                     None if group.take_event() => {}
@@ -66,45 +81,6 @@ impl Driver {
         }
         thread::current().unpark();
         Ok(())
-    }
-
-    fn set_paused(&mut self, unwanted: impl Fn(&Owned) -> bool) -> Result<(), Error> {
-        let changing = |owned: &&Owned| !owned.revoked && owned.paused != unwanted(owned);
-        let (to_resume, to_pause): (Vec<_>, Vec<_>) =
-            self.owned.iter().filter(changing).partition(|owned| owned.paused);
-        if !to_pause.is_empty() {
-            self.group.pause(to_pause.iter().map(|owned| &owned.partition)).map_err(client_error)?;
-        }
-        if !to_resume.is_empty() {
-            let partitions: Vec<_> = to_resume.iter().map(|owned| &owned.partition).collect();
-            self.group.resume(&partitions).map_err(client_error)?;
-        }
-        self.owned.iter_mut().filter(|owned| !owned.revoked).for_each(|owned| owned.paused = unwanted(owned));
-        Ok(())
-    }
-
-    /// `last` is where the previous record's partition was found. Records come in runs from one.
-    fn read(&mut self, message: &BorrowedMessage<'_>, last: &mut usize) {
-        let (topic, number) = (message.topic(), message.partition());
-        let matches = |owned: &Owned| owned.partition.number == number && owned.partition.route.source == topic;
-        if !self.owned.get(*last).is_some_and(matches) {
-            let Some(index) = self.owned.iter().position(matches) else { return };
-            *last = index;
-        }
-        let owned = &mut self.owned[*last];
-        if !owned.revoked {
-            owned.partition.read(Content::copy(message, self.output.spares.buffers()), &mut self.output);
-        }
-    }
-
-    fn deliver(&mut self, flow: &mut Flow) {
-        while flow.has_room()
-            && let Some((record, state)) = self.output.deliveries.pop_front()
-        {
-            flow.spend(record.size());
-            let (epoch, waiting) = (record.epoch, state.map(|state| state.waiting(SystemTime::now())));
-            self.events.push(Event::Delivered(Delivery { record, epoch, waiting }));
-        }
     }
 
     fn report(&mut self, error: KafkaError) -> Result<(), Error> {

@@ -1,23 +1,31 @@
 //! The adapter's thread: one loop that reads records, carries out commands and commits.
 
 mod assignment;
+mod drain;
 mod intake;
+mod log;
+mod pauses;
+mod takeover;
 
 use std::sync::Arc;
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use assignment::{Handover, Owned};
+use assignment::Change;
+use foldhash::HashMap;
+use pauses::Pauses;
 use rdkafka::consumer::CommitMode;
 use steadfast::Error;
-use steadfast::adapter::{Command, Epoch, Event, Link, RetryState};
+use steadfast::adapter::{Epoch, Link};
 
 use crate::group::Group;
-use crate::partition::{Output, Partition, Purpose};
+use crate::reader::loader::Loader;
+use crate::reader::restore::Restore;
 use crate::record::KafkaRecord;
-use crate::restore::Restore;
 use crate::settings::Plan;
+use crate::state::partition::{Commit, Mode, Partition};
+use crate::state::partitions::{LetGo, Partitions};
 use crate::writer::Writer;
 
 /// Acks do not wake the thread; they are collected at least this often.
@@ -25,56 +33,67 @@ const TICK: Duration = Duration::from_millis(100);
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 /// A commit in the background fails silently, so it is repeated this often.
 const RECOMMIT_INTERVAL: Duration = Duration::from_secs(5);
+/// A thread that has not run for this long may have been frozen, and the group may have moved on.
+const LEASE: Duration = Duration::from_secs(3);
+/// How long it then listens for that news, before any call starts or any copy is written.
+const DOUBT: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Driver {
     plan: Arc<Plan>,
     link: Link<KafkaRecord>,
     waker: Waker,
-    /// In the order of their epochs.
-    owned: Vec<Owned>,
-    epochs: Epoch,
-    output: Output,
-    events: Vec<Event<Arc<KafkaRecord>>>,
+    partitions: Partitions,
+    pauses: Pauses,
     restore: Option<Restore>,
-    handover: Option<Handover>,
+    loader: Option<Loader>,
+    change: Option<Change>,
+    has_joined: bool,
     /// Its partitions were taken away, and it has not rejoined.
     evicted: bool,
     /// When to give up on the last writes, once the engine has closed.
     close_by: Option<Instant>,
-    /// Since when records could not be taken.
-    blocked_since: Option<Instant>,
     /// Asks the cluster whether it is back.
     ping: Option<JoinHandle<()>>,
+    vouched: Instant,
+    doubts_until: Instant,
+    committed: HashMap<Epoch, Commit>,
+    last_poll: Instant,
     next_commit: Instant,
     next_recommit: Instant,
+    next_drain_check: Instant,
     // Dropped before the writer, so that leaving the group does not wait for it.
     group: Arc<Group>,
     writer: Writer,
 }
 
-fn find(owned: &mut [Owned], epoch: Epoch) -> Option<&mut Partition> {
-    let index = owned.binary_search_by_key(&epoch, |owned| owned.partition.epoch).ok()?;
-    Some(&mut owned[index].partition)
-}
-
 impl Driver {
     pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Group, writer: Writer) -> Self {
+        let mode = match (plan.drain, plan.in_place) {
+            (true, _) => Mode::Drain,
+            (false, true) => Mode::InPlace,
+            (false, false) => Mode::Log,
+        };
+        let now = Instant::now();
         Self {
             plan,
             link,
             waker,
-            owned: Vec::new(),
-            epochs: 0,
-            output: Output::default(),
-            events: Vec::new(),
+            partitions: Partitions::new(mode, fastrand::u64(..)),
+            pauses: Pauses::default(),
             restore: None,
-            handover: None,
+            loader: None,
+            change: None,
+            has_joined: false,
             evicted: false,
             close_by: None,
-            blocked_since: None,
             ping: None,
-            next_commit: Instant::now(),
-            next_recommit: Instant::now(),
+            vouched: now,
+            doubts_until: now,
+            committed: HashMap::default(),
+            last_poll: now,
+            next_commit: now,
+            next_recommit: now,
+            next_drain_check: now,
             group: Arc::new(group),
             writer,
         }
@@ -83,61 +102,49 @@ impl Driver {
     pub fn run(&mut self) -> Result<(), Error> {
         let mut commands = Vec::new();
         while !self.link.is_abandoned() {
-            let flow = self.link.exchange(&self.waker, &mut self.events, &mut commands);
-            let now = Instant::now();
-            commands.drain(..).for_each(|command| self.obey(now, command));
-            self.write(now)?;
-            self.advance_restore()?;
-            self.advance_handover(now)?;
-            if let Some(deadline) = self.close_by {
-                if deadline <= now || self.owned.iter().all(|owned| owned.partition.is_flushed()) {
-                    return self.close();
+            let flow = self.link.exchange(&self.waker, &mut self.partitions.output.events, &mut commands);
+            let (now, wall) = (Instant::now(), SystemTime::now());
+            let sure = self.vouch(now);
+            for command in commands.drain(..) {
+                match self.partitions.obey(command, wall) {
+                    Some(LetGo::Of(epochs)) => self.released(now, &epochs),
+                    Some(LetGo::OfAll) => self.begin_close(now),
+                    None => {}
                 }
+            }
+            self.write(now, sure)?;
+            self.load()?;
+            self.advance_change(now)?;
+            self.advance_restore()?;
+            if let Some(deadline) = self.close_by {
+                if deadline <= now || self.partitions.iter().all(Partition::is_flushed) {
+                    return self.close().and_then(|()| self.unfinished_drain());
+                }
+            } else if self.is_drained(now) {
+                return self.close();
             } else {
-                self.take_records(now, flow)?;
+                self.take_records(now, wall, flow)?;
                 self.commit(now);
             }
-            if self.events.is_empty() {
+            if self.partitions.output.events.is_empty() {
                 thread::park_timeout(TICK);
             }
         }
         Ok(())
     }
 
-    fn obey(&mut self, now: Instant, command: Command<Arc<KafkaRecord>>) {
-        let (owned, output) = (&mut self.owned, &mut self.output);
-        match command {
-            Command::Ack(record) => {
-                if let Some(partition) = find(owned, record.epoch) {
-                    partition.finish(record, output);
-                }
+    /// Says whether the partitions can be taken to be still this member's.
+    fn vouch(&mut self, now: Instant) -> bool {
+        if now >= self.vouched + TICK {
+            if now >= self.vouched + LEASE {
+                self.doubts_until = now + DOUBT;
             }
-            Command::Checkpoint(record, waiting) | Command::Requeue(_, record, waiting) => {
-                if let Some(partition) = find(owned, record.epoch) {
-                    partition.checkpoint(record, RetryState::new(waiting, SystemTime::now()), output);
-                }
+            self.vouched = now;
+            if now >= self.doubts_until {
+                self.link.vouch(LEASE);
             }
-            Command::DeadLetter(id, record, cause) => {
-                if let Some(partition) = find(owned, record.epoch) {
-                    partition.dead_letter(id, record, cause, output);
-                }
-            }
-            Command::Released(epochs) => self.released(now, &epochs),
-            Command::Close => self.begin_close(now),
         }
-    }
-
-    fn write(&mut self, now: Instant) -> Result<(), Error> {
-        for write in self.writer.confirmed(now)? {
-            let stored = find(&mut self.owned, write.record.epoch).and_then(|it| it.confirm(write, &mut self.output));
-            self.events.extend(stored.map(Event::Stored));
-        }
-        self.writer.send(now, &mut self.output.writes, |write| {
-            // A tombstone is true whoever owns the partition, and a gap in them would break a key's order.
-            let is_tombstone = matches!(write.purpose, Purpose::Tombstone { .. });
-            find(&mut self.owned, write.record.epoch).map_or(is_tombstone, |partition| partition.still_wants(write))
-        });
-        Ok(())
+        now >= self.doubts_until
     }
 
     fn commit(&mut self, now: Instant) {
@@ -145,15 +152,16 @@ impl Driver {
             return;
         }
         self.next_commit = now + COMMIT_INTERVAL;
-        let mut moved = now >= self.next_recommit;
-        for owned in &mut self.owned {
-            moved |= std::mem::replace(&mut owned.committed, owned.partition.position()) != owned.committed;
-        }
-        if moved {
+        if now >= self.next_recommit {
             self.next_recommit = now + RECOMMIT_INTERVAL;
-            if let Err(error) = self.group.commit(self.owned.iter().map(|owned| &owned.partition), CommitMode::Async) {
-                tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
-            }
+            self.committed.clear();
+        }
+        let commits = self.partitions.iter().map(|partition| (partition, partition.commit()));
+        let moved =
+            commits.filter(|(it, commit)| self.committed.insert(it.epoch, commit.clone()).as_ref() != Some(commit));
+        let moved = moved.map(|(partition, commit)| (&*partition.route, partition.number, commit));
+        if let Err(error) = self.group.commit(moved, CommitMode::Async) {
+            tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
         }
     }
 }

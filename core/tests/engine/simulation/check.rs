@@ -15,7 +15,8 @@ pub fn check(plan: &Plan, mut run: Run) -> Result<(), Violation> {
     let settings = &plan.settings;
     let behaviour = |message: &TestMessage| arrival(plan, message).map_or(Behaviour::Healthy, |sent| sent.behaviour);
     guarantees::faithful_copies(&run.evidence)?;
-    guarantees::bounded(&run.samples, settings.buffer, LARGEST_MESSAGE)?;
+    let read_back = if settings.mode == Mode::Queue { 0 } else { LARGEST_MESSAGE };
+    guarantees::bounded(&run.samples, settings.buffer, LARGEST_MESSAGE + read_back)?;
     let calls = run.evidence.calls.iter().chain(&run.neighbour.calls);
     assert!(peak(calls) <= settings.concurrency, "the bulkhead was passed");
     guarantees::poison_is_contained(&run.neighbour, |_| false)?;

@@ -146,7 +146,7 @@ impl Settings {
             grace: ms(pick(rng, &[20, 5000])),
             attempts,
             retry: Retry::exponential(delay).attempts(attempts).jitter(pick(rng, &[0.0, 0.25])),
-            buffer: Buffer::default().messages(messages).bytes(bytes),
+            buffer: Buffer::default().messages(messages).bytes(bytes).parked(pick(rng, &[3, 1000, 1000])),
             dedup: rng.u8(..3) == 0,
             cramped,
             busy: weather == Weather::Outage || rng.bool(),

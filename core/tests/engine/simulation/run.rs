@@ -142,8 +142,8 @@ impl World {
             self.rig.publish(TestMessage::new(format!("witness {round}")));
         }
         sleep(ms(1)).await;
-        let Stats { running, waiting, buffered, buffered_bytes, .. } = running.stop().await.unwrap();
-        assert_eq!([running, waiting, buffered, buffered_bytes], [0; 4], "something leaked");
+        let Stats { running, waiting, buffered, buffered_bytes, parked, .. } = running.stop().await.unwrap();
+        assert_eq!([running, waiting, buffered, buffered_bytes, parked], [0; 5], "something leaked");
     }
 
     async fn handle(&self, message: Message) -> Handled {

@@ -1,35 +1,40 @@
 use std::collections::BTreeMap;
 
 /// An offset, and a serial number that tells it from an earlier read of the same offset.
-pub(crate) type Place = (i64, u64);
+type Place = (i64, u64);
 
 /// Which offsets of one partition may be committed.
 ///
 /// Offsets go back when a log is truncated or a topic recreated. What was read before is still seen through, and the
 /// commit passes neither it nor the new reading.
-pub(crate) struct Ledger<T> {
+pub(super) struct Ledger<T> {
     /// Read, but neither finished nor stored.
     open: BTreeMap<Place, T>,
     /// One past the last offset read.
-    next: Option<i64>,
+    next: i64,
     highest_finished: i64,
     /// Positions that the commit may not pass yet, by the order in which they were set.
-    barriers: BTreeMap<u64, Option<i64>>,
+    barriers: BTreeMap<u64, i64>,
     barriers_set: u64,
 }
 
 impl<T> Ledger<T> {
-    pub fn new() -> Self {
-        Self { open: BTreeMap::new(), next: None, highest_finished: -1, barriers: BTreeMap::new(), barriers_set: 0 }
+    pub fn new(start: i64) -> Self {
+        Self { open: BTreeMap::new(), next: start, highest_finished: -1, barriers: BTreeMap::new(), barriers_set: 0 }
     }
 
-    pub fn next(&self) -> Option<i64> {
-        self.next
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
     }
 
     pub fn read(&mut self, place: Place, record: T) {
         self.open.insert(place, record);
-        self.next = Some(place.0.saturating_add(1));
+        self.pass(place.0);
+    }
+
+    /// The source has come to a record that is already stored.
+    pub fn pass(&mut self, offset: i64) {
+        self.next = offset.saturating_add(1);
     }
 
     pub fn store(&mut self, place: Place) {
@@ -52,13 +57,13 @@ impl<T> Ledger<T> {
         self.barriers.remove(&barrier);
     }
 
-    /// The offset to commit, if any.
-    pub fn position(&self) -> Option<i64> {
+    /// The offset to commit.
+    pub fn position(&self) -> i64 {
         self.barriers.values().next().map_or(self.first_open(), |&barrier| barrier.min(self.first_open()))
     }
 
-    fn first_open(&self) -> Option<i64> {
-        self.next.map(|next| self.open.keys().next().map_or(next, |&(offset, _)| offset.min(next)))
+    fn first_open(&self) -> i64 {
+        self.open.keys().next().map_or(self.next, |&(offset, _)| offset.min(self.next))
     }
 
     /// The open records that keep the commit from passing a finished one.
@@ -76,31 +81,31 @@ mod tests {
 
     #[test]
     fn a_barrier_holds_the_commit_until_it_is_lifted() {
-        let mut ledger = Ledger::new();
+        let mut ledger = Ledger::new(5);
         let before_any_read = ledger.set_barrier();
         ledger.read((5, 0), ());
         ledger.read((9, 0), ());
         ledger.finish((5, 0));
         let second = ledger.set_barrier();
         ledger.finish((9, 0));
-        assert_eq!(ledger.position(), None);
+        assert_eq!(ledger.position(), 5);
         ledger.lift_barrier(before_any_read);
-        assert_eq!(ledger.position(), Some(9));
+        assert_eq!(ledger.position(), 9);
         ledger.lift_barrier(second);
-        assert_eq!(ledger.position(), Some(10));
+        assert_eq!(ledger.position(), 10);
     }
 
     #[test]
     fn offsets_that_go_back_let_the_commit_pass_nothing_unfinished() {
-        let mut ledger = Ledger::new();
+        let mut ledger = Ledger::new(0);
         [(7, 1), (8, 2), (9, 3), (8, 4)].into_iter().for_each(|place| ledger.read(place, ()));
         ledger.finish((8, 4));
-        assert_eq!(ledger.position(), Some(7));
+        assert_eq!(ledger.position(), 7);
         ledger.finish((7, 1));
-        assert_eq!(ledger.position(), Some(8));
+        assert_eq!(ledger.position(), 8);
         ledger.read((0, 5), ());
         ledger.finish((0, 5));
-        assert_eq!(ledger.position(), Some(1));
+        assert_eq!(ledger.position(), 1);
     }
 
     proptest! {
@@ -110,12 +115,12 @@ mod tests {
         fn the_commit_is_the_first_unfinished_offset(
             order in Just((0..40_i64).map(|n| n * 3).collect::<Vec<_>>()).prop_shuffle(),
         ) {
-            let mut ledger = Ledger::new();
+            let mut ledger = Ledger::new(0);
             (0..40).for_each(|n| ledger.read((n * 3, 0), n * 3));
             for (done, &offset) in order.iter().enumerate() {
                 ledger.finish((offset, 0));
                 let (finished, open) = order.split_at(done + 1);
-                prop_assert_eq!(ledger.position(), Some(open.iter().copied().min().unwrap_or(118)));
+                prop_assert_eq!(ledger.position(), open.iter().copied().min().unwrap_or(118));
                 let pinning = open.iter().filter(|&offset| finished.iter().any(|later| later > offset)).count();
                 prop_assert_eq!(ledger.stragglers().count(), pinning);
             }

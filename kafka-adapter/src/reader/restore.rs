@@ -1,0 +1,156 @@
+//! Reads the retry log for newly assigned partitions.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::thread;
+use std::time::Instant;
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use steadfast::adapter::{Epoch, Health};
+use steadfast::{Error, Order};
+
+use super::{RETRY_AFTER, Reader, TIMEOUT};
+use crate::clients::Quiet;
+use crate::offsets;
+use crate::settings::{Plan, Route};
+use crate::state::entry::{Key, Location};
+use crate::state::notes::Starts;
+use crate::state::partition::Start;
+use crate::state::scan::{self, Restored, Scan};
+use crate::topology::{self, Problem};
+
+const SUBJECT: &str = "retry log";
+
+/// One attempt at reading. After a failure the driver starts another, for the partitions that it then owns.
+pub(crate) struct Restore {
+    results: Receiver<(Epoch, Restored)>,
+}
+
+impl Restore {
+    /// The calling thread is woken as results come.
+    pub fn start(plan: Arc<Plan>, order: Order, wanted: Vec<(Epoch, Start)>, health: Health) -> Result<Self, Error> {
+        let ((sender, results), driver) = (mpsc::sync_channel(wanted.len()), thread::current());
+        let mut by_topic = BTreeMap::<String, Vec<_>>::new();
+        wanted.into_iter().for_each(|it| by_topic.entry(it.1.route.source.clone()).or_default().push(it));
+        let read = move || {
+            let reader = plan.log_reader_config().create_with_context(Quiet).map_err(|error| error.to_string());
+            let mut problem = None;
+            for wanted in by_topic.values() {
+                let restored = reader.as_ref().map_err(String::clone).and_then(|it| restore(it, &plan, order, wanted));
+                for result in restored.unwrap_or_else(|error| vec![Err(error)]) {
+                    match result {
+                        Ok(restored) => drop(sender.send(restored)),
+                        Err(error) => problem = Some(error),
+                    }
+                }
+                driver.unpark();
+            }
+            match problem {
+                None => health.resolved(SUBJECT),
+                Some(problem) => {
+                    health.problem(SUBJECT, format!("cannot read the retry log, so its partitions wait: {problem}"));
+                    thread::sleep(RETRY_AFTER);
+                }
+            }
+            drop(sender);
+            driver.unpark();
+        };
+        crate::source::spawn("steadfast-restore", read)?;
+        Ok(Self { results })
+    }
+
+    /// Hands over the partitions that have been read, and says whether the attempt has ended.
+    pub fn poll(&self, mut take: impl FnMut(Epoch, Restored)) -> bool {
+        loop {
+            match self.results.try_recv() {
+                Ok((epoch, restored)) => take(epoch, restored),
+                Err(error) => return error == TryRecvError::Disconnected,
+            }
+        }
+    }
+}
+
+type Outcome = Result<(Epoch, Restored), String>;
+
+/// Restores partitions of one topic.
+fn restore(reader: &Reader, plan: &Plan, order: Order, wanted: &[(Epoch, Start)]) -> Result<Vec<Outcome>, String> {
+    let Some(route) = wanted.first().map(|(_, start)| &*start.route) else { return Ok(Vec::new()) };
+    let log_partitions = match topology::shape(reader.client(), &route.retry) {
+        Ok(Some(shape)) => shape.partitions,
+        Ok(None) | Err(Problem::Lasting(_)) if plan.in_place => {
+            return Ok(wanted.iter().map(|&(epoch, _)| Ok((epoch, Restored::default()))).collect());
+        }
+        Ok(None) | Err(Problem::Settling) => {
+            return Err(format!("topic {} is gone; restart to create it", route.retry));
+        }
+        Err(Problem::Passing(problem)) => return Err(problem),
+        Err(Problem::Lasting(error)) => return Err(error.to_string()),
+    };
+    let describe = |error: KafkaError| format!("{}: {error}", route.retry);
+    let home = |number| scan::home(number, log_partitions);
+    let homes: BTreeSet<i32> = wanted.iter().map(|(_, start)| home(start.number)).chain([0]).collect();
+    let held = offsets::held(reader, &route.retry, homes).map_err(describe)?;
+    let held = |partition| held.get(&partition).cloned().unwrap_or_default();
+
+    let (mut scans, mut positions) = (BTreeMap::new(), Starts::new());
+    for (_, Start { number, notes, .. }) in wanted {
+        let starts = scan::starts(*number, home(*number), &notes.starts, held);
+        let scan = scans.entry(*number).or_insert(Scan::new(&route.source, *number, order, starts));
+        for (&partition, &start) in scan.starts().iter().filter(|&(&partition, &start)| start < held(partition).end) {
+            positions.entry(partition).and_modify(|lowest| *lowest = start.min(*lowest)).or_insert(start);
+        }
+    }
+    read_to_end(reader, route, &positions, |at, key, value| {
+        if let Some(key) = Key::parse(key, &route.source, &plan.group) {
+            scans.get_mut(&key.partition).into_iter().for_each(|scan| scan.read(at, key, value));
+        }
+    })?;
+
+    let with_entries = scans.iter().filter(|(_, scan)| !scan.is_empty()).map(|(&number, _)| number);
+    let source = offsets::held(reader, &route.source, with_entries).map_err(|error| error.to_string())?;
+    let finish = |&(epoch, Start { number, offset, .. }): &(Epoch, Start)| {
+        let (log, source) = ((home(number), held(home(number)).end), source.get(&number).cloned().unwrap_or_default());
+        let restored = scans.remove(&number)?.finish(log, offset, source);
+        Some(restored.map(|restored| (epoch, restored)).map_err(|problem| format!("in {}, {problem}", route.retry)))
+    };
+    Ok(wanted.iter().filter_map(finish).collect())
+}
+
+fn read_to_end(
+    reader: &Reader,
+    route: &Route,
+    starts: &Starts,
+    mut take: impl FnMut(Location, &[u8], Option<&[u8]>),
+) -> Result<(), String> {
+    if starts.is_empty() {
+        return Ok(());
+    }
+    let describe = |error: KafkaError| format!("{}: {error}", route.retry);
+    let mut assignment = TopicPartitionList::new();
+    for (&partition, &start) in starts {
+        assignment.add_partition_offset(&route.retry, partition, Offset::Offset(start)).map_err(describe)?;
+    }
+    reader.assign(&assignment).map_err(describe)?;
+    let (mut unread, mut quiet_since) = (starts.keys().copied().collect::<BTreeSet<_>>(), None);
+    while !unread.is_empty() {
+        match reader.poll(RETRY_AFTER) {
+            Some(Ok(message)) if message.topic() == route.retry => {
+                let at = Location { log_partition: message.partition(), offset: message.offset() };
+                take(at, message.key().unwrap_or_default(), message.payload());
+                // Others may be writing to a partition that is done, which says nothing of the rest.
+                quiet_since = quiet_since.filter(|_| !unread.contains(&at.log_partition));
+            }
+            Some(Err(KafkaError::PartitionEOF(partition))) if unread.remove(&partition) => quiet_since = None,
+            nothing if quiet_since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT => {
+                let _ = reader.unassign();
+                let silent = || format!("{} sent nothing for {TIMEOUT:?}", route.retry);
+                return Err(nothing.and_then(Result::err).map_or_else(silent, describe));
+            }
+            _ => {}
+        }
+    }
+    reader.unassign().map_err(describe)
+}

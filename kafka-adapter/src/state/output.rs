@@ -1,0 +1,89 @@
+//! What partitions want done.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use steadfast::adapter::{Cause, Delivery, Epoch, Event, Flow, Id, Parked, Receipt, Record, RetryState};
+
+use super::entry::{Address, Location};
+use super::scan::Stub;
+use super::spares::Spares;
+use crate::record::KafkaRecord;
+use crate::settings::Route;
+
+/// A record to produce.
+pub(crate) struct Write {
+    pub record: Arc<KafkaRecord>,
+    pub purpose: Purpose,
+}
+
+pub(crate) enum Purpose {
+    Put { address: Address, state: RetryState, version: u64, receipt: Option<Receipt> },
+    Tombstone { address: Address, barrier: u64 },
+    DeadLetter { id: Id, cause: Cause },
+}
+
+/// An entry to read back.
+pub(crate) struct Load {
+    pub id: Id,
+    pub epoch: Epoch,
+    pub route: Arc<Route>,
+    pub at: Location,
+}
+
+/// What waits for the engine to have room.
+pub(super) enum Pending {
+    Record(Arc<KafkaRecord>),
+    Entries(Epoch, VecDeque<Stub>),
+}
+
+#[derive(Default)]
+pub(crate) struct Output {
+    pub events: Vec<Event<Arc<KafkaRecord>>>,
+    pub writes: VecDeque<Write>,
+    pub loads: Vec<Load>,
+    pub spares: Spares,
+    pub(super) pending: VecDeque<Pending>,
+}
+
+impl Output {
+    /// Moves what is pending to `events`, as far as there is room.
+    pub fn deliver(&mut self, flow: &mut Flow, now: SystemTime) {
+        while flow.has_room() {
+            match self.pending.pop_front() {
+                None => return,
+                Some(Pending::Record(record)) => {
+                    flow.spend(record.size());
+                    self.events.push(Event::Delivered(Delivery { epoch: record.epoch, record, waiting: None }));
+                }
+                Some(Pending::Entries(epoch, mut stubs)) => {
+                    let Some(Stub { lane, size, ticket, due, .. }) = stubs.pop_front() else { continue };
+                    let delay = RetryState { due, ..RetryState::default() }.waiting(now).delay;
+                    flow.spend(0);
+                    self.events.push(Event::Found(Parked { epoch, lane, size: size as usize, ticket, delay }));
+                    // The engine's index grows as this one empties.
+                    if stubs.len() < stubs.capacity() / 2 {
+                        stubs.shrink_to_fit();
+                    }
+                    self.pending.push_front(Pending::Entries(epoch, stubs));
+                }
+            }
+        }
+    }
+
+    /// How many source records wait for room, and their size.
+    pub fn backlog(&self) -> (usize, usize) {
+        self.pending.iter().fold((0, 0), |(records, bytes), pending| match pending {
+            Pending::Record(record) => (records + 1, bytes + record.size()),
+            Pending::Entries(..) => (records, bytes),
+        })
+    }
+
+    pub(super) fn discard(&mut self, epochs: &[Epoch]) {
+        self.pending.retain(|pending| match pending {
+            Pending::Record(record) => !epochs.contains(&record.epoch),
+            Pending::Entries(epoch, _) => !epochs.contains(epoch),
+        });
+    }
+}
