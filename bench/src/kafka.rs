@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
@@ -6,7 +6,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rdkafka::{ClientConfig, Message};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use steadfast_kafka::Kafka;
 
 use crate::address;
@@ -28,6 +28,10 @@ pub async fn fill(topic: &str, workload: &Workload) -> Result<()> {
     for created in admin.create_topics([&new], &AdminOptions::new()).await? {
         created.map_err(|(topic, code)| anyhow!("cannot create {topic}: {code}"))?;
     }
+    append(topic, workload)
+}
+
+pub fn append(topic: &str, workload: &Workload) -> Result<()> {
     let producer: BaseProducer =
         config()?.set("enable.idempotence", "true").set("message.max.bytes", "16000000").create()?;
     for (key, payload) in workload.messages()? {
@@ -48,6 +52,30 @@ pub async fn remove(topic: &str) -> Result<()> {
 pub fn source(topic: &str, run: u32) -> Result<Kafka> {
     let kafka = Kafka::new(address("STEADFAST_TEST_KAFKA")?).topic(topic).group(format!("{topic}-steadfast-{run}"));
     Ok(kafka.retry_topic("{topic}.retry").dlq_topic("{topic}.dlq"))
+}
+
+/// Reads a source's retry topic from end to end, and says how long that took.
+pub fn read_retry_log(topic: &str, mut take: impl FnMut(&[u8])) -> Result<Duration> {
+    let (began, mut partitions) = (Instant::now(), TopicPartitionList::new());
+    let consumer: BaseConsumer = config()?
+        .set("group.id", format!("{topic}-bare"))
+        .set("enable.auto.commit", "false")
+        .set("enable.partition.eof", "true")
+        .set("fetch.queue.backoff.ms", "5")
+        .set("fetch.wait.max.ms", "10")
+        .set("queued.max.messages.kbytes", "16384")
+        .create()?;
+    partitions.add_partition_range(&format!("{topic}.retry"), 0, PARTITIONS - 1);
+    partitions.set_all_offsets(Offset::Beginning)?;
+    consumer.assign(&partitions)?;
+    let mut unread = PARTITIONS;
+    while unread > 0 {
+        match consumer.poll(TIMEOUT).context("the retry topic sent nothing")? {
+            Err(KafkaError::PartitionEOF(_)) => unread -= 1,
+            message => take(message?.payload().unwrap_or_default()),
+        }
+    }
+    Ok(began.elapsed())
 }
 
 /// The fastest plain loop: one thread, no copy, offsets committed in the background.

@@ -4,6 +4,7 @@ mod amqp;
 mod kafka;
 mod report;
 mod tally;
+mod waiting;
 mod workload;
 
 use std::process::{Command, ExitCode};
@@ -21,7 +22,7 @@ use workload::{Keys, Workload};
 #[command(args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
-    child: Option<Child>,
+    command: Option<Action>,
     #[command(flatten)]
     options: Options,
 }
@@ -43,7 +44,11 @@ struct Options {
 }
 
 #[derive(Subcommand)]
-enum Child {
+enum Action {
+    /// Measure a million waiting retries on Kafka instead.
+    Waiting(waiting::Options),
+    #[command(hide = true)]
+    Wait { step: waiting::Step, topic: String, retries: u32, delay: u64 },
     /// One run, in a process of its own so that its CPU and memory are its own.
     #[command(hide = true)]
     Consume { setup: Setup, contender: Contender, source: String, run: u32, messages: u32 },
@@ -79,24 +84,42 @@ fn address(variable: &str) -> Result<String> {
 
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
-    let Cli { child, options } = Cli::parse();
-    if let Some(Child::Consume { setup, contender, source, run, messages }) = child {
-        let tally = Tally::leak(messages);
-        match (setup.is_kafka(), contender) {
-            (true, Contender::Bare) => kafka::bare(&source, run, tally)?,
-            (true, Contender::Steadfast) => steadfast(kafka::source(&source, run)?, tally).await?,
-            (false, Contender::Bare) => tokio::spawn(amqp::bare(source, tally)).await??,
-            (false, Contender::Steadfast) => steadfast(amqp::source(&source)?, tally).await?,
+    let Cli { command, options } = Cli::parse();
+    let met = match command {
+        Some(Action::Waiting(options)) => waiting::measure(options).await?,
+        Some(Action::Wait { step, topic, retries, delay }) => {
+            waiting::run(step, &topic, retries, delay).await?;
+            true
         }
-        println!("{}", tally.measurement()?);
-        return Ok(ExitCode::SUCCESS);
-    }
-    let mut rows = Vec::new();
-    for &setup in Setup::value_variants().iter().filter(|setup| options.only.is_empty() || options.only.contains(setup))
-    {
-        rows.push(measure(setup, &options).await?);
-    }
-    Ok(if report::print(&rows) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Some(Action::Consume { setup, contender, source, run, messages }) => {
+            let tally = Tally::leak(messages);
+            match (setup.is_kafka(), contender) {
+                (true, Contender::Bare) => kafka::bare(&source, run, tally)?,
+                (true, Contender::Steadfast) => steadfast(kafka::source(&source, run)?, tally).await?,
+                (false, Contender::Bare) => tokio::spawn(amqp::bare(source, tally)).await??,
+                (false, Contender::Steadfast) => steadfast(amqp::source(&source)?, tally).await?,
+            }
+            println!("{}", tally.measurement()?);
+            true
+        }
+        None => {
+            let mut rows = Vec::new();
+            for &setup in
+                Setup::value_variants().iter().filter(|it| options.only.is_empty() || options.only.contains(it))
+            {
+                rows.push(measure(setup, &options).await?);
+            }
+            report::print(&rows)
+        }
+    };
+    Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Runs this program again, and returns what it printed.
+fn run_child(arguments: &[&str]) -> Result<String> {
+    let output = Command::new(std::env::current_exe()?).args(arguments).output()?;
+    ensure!(output.status.success(), "a run failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 async fn measure(setup: Setup, options: &Options) -> Result<Row> {
@@ -115,11 +138,9 @@ async fn measure(setup: Setup, options: &Options) -> Result<Row> {
             if !setup.is_kafka() {
                 amqp::fill(&source, setup == Setup::RabbitmqQuorum, &workload).await?;
             }
-            let arguments =
-                [name(&setup), name(&contender), source.clone(), run.to_string(), workload.messages.to_string()];
-            let output = Command::new(std::env::current_exe()?).arg("consume").args(arguments).output()?;
-            ensure!(output.status.success(), "a run failed: {}", String::from_utf8_lossy(&output.stderr));
-            let result: Measurement = std::str::from_utf8(&output.stdout)?.parse()?;
+            let (run, messages) = (run.to_string(), workload.messages.to_string());
+            let result: Measurement =
+                run_child(&["consume", &row.name, &name(&contender), &source, &run, &messages])?.parse()?;
             eprintln!("{} {contender:?}: {result:.2?}", row.name);
             results.push(result);
         }

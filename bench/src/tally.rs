@@ -69,16 +69,16 @@ impl Tally {
         Ok(Measurement {
             per_second: messages / (ended - began).as_secs_f64(),
             cpu_micros: (cpu(after?) - cpu(before?)) / messages,
-            peak_mib: peak_kib()? / 1024.0,
+            peak_mib: peak_mib()?,
         })
     }
 }
 
 /// `getrusage` would count the peak of the parent, from before the `exec`.
-fn peak_kib() -> Result<f64> {
+pub fn peak_mib() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("the benchmark needs Linux")?;
-    Ok(line.trim_end_matches("kB").trim().parse()?)
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }
 
 impl fmt::Display for Measurement {

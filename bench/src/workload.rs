@@ -13,6 +13,8 @@ pub enum Keys {
     Uniform,
     /// The hottest key has a tenth of the messages.
     Zipf,
+    /// Each has a key of its own, and a payload that does not compress with its neighbours'.
+    Distinct,
 }
 
 pub struct Workload {
@@ -27,12 +29,16 @@ impl Workload {
         let keys = Zipf::new(KEYS, if matches!(self.keys, Keys::Zipf) { 1.0 } else { 0.0 })?;
         let mut random = SmallRng::seed_from_u64(1);
         let framing = r#"{"id":"0000000000","note":""}"#.len();
-        let note = Alphanumeric.sample_string(&mut random, self.payload.saturating_sub(framing));
+        let (length, distinct) = (self.payload.saturating_sub(framing), matches!(self.keys, Keys::Distinct));
+        let mut note = Alphanumeric.sample_string(&mut random, length);
         Ok((0..self.messages).map(move |id| {
-            (
-                format!("customer-{}", keys.sample(&mut random)),
-                format!(r#"{PREFIX}{id:0ID_DIGITS$}","note":"{note}"}}"#),
-            )
+            let key = if distinct {
+                note = Alphanumeric.sample_string(&mut random, length);
+                format!("order-{id}")
+            } else {
+                format!("customer-{}", keys.sample(&mut random))
+            };
+            (key, format!(r#"{PREFIX}{id:0ID_DIGITS$}","note":"{note}"}}"#))
         }))
     }
 }
