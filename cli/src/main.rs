@@ -36,6 +36,14 @@ enum Command {
         /// The TOML config file
         file: PathBuf,
     },
+    /// Finish what waits in the Kafka retry topics, take no new messages, and exit; stop the group's members first
+    Drain {
+        /// The TOML config file
+        file: PathBuf,
+        /// Drain only this consumer
+        #[arg(long, value_name = "NAME")]
+        consumer: Option<String>,
+    },
     /// Check a config file without connecting to anything
     Check {
         /// The TOML config file
@@ -47,7 +55,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { file } => block_on(run(file)),
+        Command::Run { file } => block_on(run(|| Config::load(file))),
+        Command::Drain { file, consumer } => block_on(run(move || Config::load_drain(file, consumer.as_deref()))),
         Command::Check { file } => check(&file),
         Command::Demo => block_on(demo::run()),
     };
@@ -69,11 +78,11 @@ fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     outcome
 }
 
-async fn run(file: PathBuf) -> Outcome {
+async fn run(load: impl FnOnce() -> Result<Config, ConfigError> + Send + 'static) -> Outcome {
     let mut shutdown = pin!(steadfast::shutdown_signal()?);
     logs::init();
     let config = tokio::select! {
-        loaded = tokio::task::spawn_blocking(|| Config::load(file)) => loaded??,
+        loaded = tokio::task::spawn_blocking(load) => loaded??,
         () = &mut shutdown => return Ok(()),
     };
     Ok(config.into_service().run_until(shutdown).await?)

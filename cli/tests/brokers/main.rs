@@ -159,6 +159,22 @@ on_both_brokers!(
 );
 
 #[tokio::test]
+async fn drain_finishes_the_retries_takes_nothing_new_and_exits() {
+    let (broker, mock) = (KafkaFixture::create().await, Mock::start().await);
+    let config = broker.config(&mock).replace("delay = \"100ms\"", "delay = \"5s\"");
+    broker.publish(&[TestMessage::new("flaky 500 200")]).await;
+    let steadfast = Steadfast::run(&config);
+    steadfast.shows("/metrics", &metric("retries_total", 1)).await;
+    steadfast.stop().await;
+
+    broker.publish(&orders(10)).await;
+    assert_eq!(Steadfast::start("drain", &config).exit_code().await, Some(0));
+    assert_eq!(mock.calls().payloads, ["flaky 500 200"; 2]);
+    let queue_only = config.replace(&broker.source_line(""), r#"amqp = { url = "amqp://127.0.0.1:1", queue = "q" }"#);
+    assert_eq!(Steadfast::start("drain", &queue_only).exit_code().await, Some(2));
+}
+
+#[tokio::test]
 async fn an_unreachable_broker_is_waited_for_until_ctrl_c() {
     let not_listening = TcpSocket::new_v4().unwrap();
     not_listening.bind("127.0.0.1:0".parse().unwrap()).unwrap();

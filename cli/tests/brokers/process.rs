@@ -18,12 +18,16 @@ pub struct Steadfast {
 impl Steadfast {
     /// Runs this config, with an admin server on a free port.
     pub fn run(config: &str) -> Self {
+        Self::start("run", config)
+    }
+
+    pub fn start(action: &str, config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("steadfast.toml");
         fs::write(&path, format!("admin = {{ listen = \"127.0.0.1:0\" }}\n{config}")).unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_steadfast"));
-        command.arg("run").arg(path).env_remove("RUST_LOG").env_remove("CLICOLOR_FORCE").stderr(log);
+        command.arg(action).arg(path).env_remove("RUST_LOG").env_remove("CLICOLOR_FORCE").stderr(log);
         Self { child: command.spawn().unwrap(), folder }
     }
 

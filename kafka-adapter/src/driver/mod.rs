@@ -121,7 +121,9 @@ impl Driver {
                     return self.close().and_then(|()| self.unfinished_drain());
                 }
             } else if self.is_drained(now) {
-                return self.close();
+                return self
+                    .close()
+                    .inspect(|()| tracing::info!(consumer = self.link.consumer, "nothing waits any more"));
             } else {
                 self.take_records(now, wall, flow)?;
                 self.commit(now);

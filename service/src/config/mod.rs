@@ -45,6 +45,28 @@ impl Config {
         Self::build(document.deserialize()?, &document).map_err(|mistake| document.locate(mistake))
     }
 
+    /// Like [`load`](Self::load), but with only the Kafka consumers, or the one that is named. Each finishes what
+    /// waits in its retry topics, and then ends.
+    #[cfg(feature = "kafka")]
+    pub fn load_drain(path: impl AsRef<Path>, consumer: Option<&str>) -> Result<Self, ConfigError> {
+        let parse = |text: String| {
+            Self::parse(&text)?;
+            let document = Document::parse(&text)?;
+            let mut file: schema::File = document.deserialize()?;
+            file.consumers.retain(|name, table| {
+                table.kafka = table.kafka.take().map(steadfast_kafka::Kafka::drain);
+                table.kafka.is_some() && consumer.is_none_or(|wanted| wanted == name)
+            });
+            if file.consumers.is_empty() {
+                let named = consumer.map(|name| format!(" named {name:?}")).unwrap_or_default();
+                return Err(ConfigError::new(format!("has no Kafka consumer{named} to drain; see `steadfast check`")));
+            }
+            file.downstreams.retain(|name, _| file.consumers.values().any(|it| it.downstream.as_ref() == Some(name)));
+            Self::build(file, &document).map_err(|mistake| document.locate(mistake))
+        };
+        read(path.as_ref()).and_then(parse).map_err(|error| error.in_file(path.as_ref()))
+    }
+
     /// The service that the file describes.
     pub fn into_service(self) -> Service {
         let service = self.admin.into_iter().fold(Service::new(), Service::admin);

@@ -3,5 +3,7 @@
 mod amqp;
 mod conformance;
 mod kafka;
+mod kafka_adoption;
+mod kafka_scale;
 mod proxy;
 mod scene;
