@@ -31,4 +31,5 @@ async fn call_gateway(order: &Order, attempt: u32) -> std::io::Result<()> {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/kafka-clusters.md")]
 struct Docs;

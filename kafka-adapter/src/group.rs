@@ -13,6 +13,8 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use steadfast::Error;
 
 use crate::clients::{Quiet, config_error};
+use crate::diagnosis::Complaint;
+use crate::keyring::Enrolled;
 use crate::partition::Partition;
 use crate::settings::Plan;
 
@@ -28,23 +30,21 @@ pub(crate) struct Rebalance {
 #[derive(Default)]
 pub(crate) struct Listener {
     rebalance: Mutex<Option<Rebalance>>,
-    last_error: Mutex<String>,
+    last_complaint: Mutex<Option<Complaint>>,
     saw_event: AtomicBool,
     leaving: AtomicBool,
 }
 
 pub(crate) struct Group {
-    pub consumer: BaseConsumer<Listener>,
+    pub consumer: Enrolled<BaseConsumer<Listener>>,
 }
 
 impl Group {
     /// New records and events wake the calling thread.
     pub fn new(plan: &Plan) -> Result<Self, Error> {
-        let mut consumer: BaseConsumer<_> =
-            plan.consumer_config().create_with_context(Listener::default()).map_err(config_error)?;
         let driver = thread::current();
-        consumer.set_nonempty_callback(move || driver.unpark());
-        Ok(Self { consumer })
+        let wake = |consumer: &mut BaseConsumer<_>| consumer.set_nonempty_callback(move || driver.unpark());
+        Ok(Self { consumer: plan.consumer_config().create_prepared(Listener::default(), wake).map_err(config_error)? })
     }
 
     pub fn take_rebalance(&self) -> Option<Rebalance> {
@@ -57,8 +57,8 @@ impl Group {
     }
 
     /// librdkafka's own words for the last error, which say more than its code.
-    pub fn last_error(&self) -> String {
-        self.consumer.context().last_error.lock().clone()
+    pub fn last_complaint(&self) -> Option<Complaint> {
+        self.consumer.context().last_complaint.lock().clone()
     }
 
     pub fn answer(&self, rebalance: &Rebalance) -> KafkaResult<()> {
@@ -141,12 +141,23 @@ impl ClientContext for Listener {
         if facility == "OFFSET" && matches!(level, RDKafkaLogLevel::Warning) {
             tracing::warn!("{message}; check that the topic's retention outlasts an outage");
         }
+        // A broker that hangs up causes no error event. Where there is one, it follows this line.
+        if facility == "FAIL" && !matches!(level, RDKafkaLogLevel::Debug) {
+            let reason = message.split_once("]: ").map_or(message, |(_thread, reason)| reason);
+            *self.last_complaint.lock() = Some(Complaint::new(RDKafkaErrorCode::BrokerTransportFailure, reason));
+        }
         Quiet.log(level, facility, message);
     }
 
+    fn stats_raw(&self, statistics: &[u8]) {
+        self.saw_event.store(true, Ordering::Relaxed);
+        Quiet.stats_raw(statistics);
+    }
+
     fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            reason.clone_into(&mut self.last_error.lock());
+        match error.rdkafka_error_code() {
+            None | Some(RDKafkaErrorCode::AllBrokersDown | RDKafkaErrorCode::PartitionEOF) => {}
+            Some(code) => *self.last_complaint.lock() = Some(Complaint::new(code, reason)),
         }
         Quiet.error(error, reason);
     }

@@ -16,17 +16,24 @@
 //! ```
 
 mod clients;
+mod diagnosis;
 mod driver;
 mod entry;
 mod group;
+mod keyring;
 mod ledger;
+mod naming;
 mod partition;
+mod properties;
 mod record;
 mod restore;
 mod settings;
 mod source;
 mod spares;
+mod subscription;
+mod token;
 mod topology;
 mod writer;
 
 pub use settings::Kafka;
+pub use token::Token;

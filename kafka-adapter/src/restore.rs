@@ -15,6 +15,7 @@ use steadfast::adapter::{Epoch, Health};
 
 use crate::clients::Quiet;
 use crate::entry::{self, Address, Entry};
+use crate::keyring::Enrolled;
 use crate::partition::Restored;
 use crate::settings::{Plan, Route};
 use crate::topology::{self, Problem};
@@ -36,7 +37,8 @@ impl Restore {
     pub fn start(plan: Arc<Plan>, requests: Vec<Request>, health: Health) -> Result<Self, Error> {
         let ((sender, result), driver) = (mpsc::sync_channel(1), thread::current());
         let read = move || {
-            let reader = plan.log_reader_config().create_with_context(Quiet).map_err(|error| error.to_string());
+            let reader =
+                plan.log_reader_config().create_with_context(plan.context()).map_err(|error| error.to_string());
             let (mut restored, mut problem) = (Vec::new(), None);
             for request in &requests {
                 match reader.as_ref().map_err(String::clone).and_then(|it| restore_topic(it, &plan.group, request)) {
@@ -67,7 +69,7 @@ impl Restore {
     }
 }
 
-type Reader = BaseConsumer<Quiet>;
+type Reader = Enrolled<BaseConsumer<Quiet>>;
 
 fn restore_topic(reader: &Reader, group: &str, (route, epochs): &Request) -> Result<Vec<(Epoch, Restored)>, String> {
     let log_partitions = match topology::shape(reader.client(), &route.retry) {

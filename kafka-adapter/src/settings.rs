@@ -2,34 +2,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::RwLock;
 use serde::Deserialize;
 use steadfast::Error;
 
-/// Properties that a guarantee rests on, or that have a setting of their own, and what to do instead.
-const RESERVED: [(&[&str], &str); 5] = [
-    (&["bootstrap.servers", "metadata.broker.list"], "use `brokers`"),
-    (&["group.id"], "use `group`"),
-    (
-        &["enable.auto.commit", "auto.commit.enable", "enable.auto.offset.store", "enable.partition.eof"],
-        "remove it: Steadfast commits only what is finished or stored",
-    ),
-    (
-        &[
-            "acks",
-            "request.required.acks",
-            "enable.idempotence",
-            "transactional.id",
-            "delivery.report.only.error",
-            "message.timeout.ms",
-            "delivery.timeout.ms",
-        ],
-        "remove it: copies must be confirmed by every replica, in order",
-    ),
-    (
-        &["auto.offset.reset", "allow.auto.create.topics"],
-        "remove it: it could skip records or lose retries. To start elsewhere, set the group's offsets first",
-    ),
-];
+use crate::keyring::Keyring;
+use crate::naming::Naming;
+use crate::properties::{Properties, Written};
+use crate::token::{Token, TokenSource};
 
 /// Kafka topics to consume as one group.
 ///
@@ -40,26 +20,35 @@ const RESERVED: [(&[&str], &str); 5] = [
 #[must_use]
 pub struct Kafka {
     brokers: String,
+    #[serde(default)]
     topics: Vec<String>,
+    pattern: Option<String>,
     group: Option<String>,
     retry_topic: Option<String>,
     dlq_topic: Option<String>,
+    create_topics: Option<bool>,
     #[serde(default)]
     in_place: bool,
     #[serde(skip)]
     drain: bool,
     #[serde(default)]
-    properties: BTreeMap<String, String>,
+    properties: Written,
+    #[serde(skip)]
+    tokens: Option<TokenSource>,
 }
 
 /// The settings, checked and with every name worked out.
 pub(crate) struct Plan {
     pub brokers: String,
     pub group: String,
-    pub routes: Vec<Arc<Route>>,
+    pub naming: Naming,
+    pub create_topics: bool,
     pub in_place: bool,
     pub drain: bool,
-    pub properties: BTreeMap<String, String>,
+    pub properties: Properties,
+    pub tokens: Option<TokenSource>,
+    pub keyring: Arc<Keyring>,
+    subscribed: RwLock<BTreeMap<String, Arc<Route>>>,
 }
 
 /// A source topic, and where its copies go.
@@ -72,18 +61,38 @@ pub(crate) struct Route {
     pub starts_at_end: bool,
 }
 
+impl Plan {
+    /// The route of any topic that these settings cover, whether or not it is subscribed to just now.
+    pub fn route(&self, topic: &str) -> Option<Arc<Route>> {
+        let subscribed = self.subscribed.read().get(topic).cloned();
+        subscribed.or_else(|| self.naming.route(topic, false).ok().filter(|_| self.naming.reads(topic)).map(Arc::new))
+    }
+
+    /// The routes of the topics that are subscribed to, by name.
+    pub fn routes(&self) -> Vec<Arc<Route>> {
+        self.subscribed.read().values().cloned().collect()
+    }
+
+    pub fn set_routes(&self, routes: BTreeMap<String, Arc<Route>>) {
+        *self.subscribed.write() = routes;
+    }
+}
+
 impl Kafka {
     /// Connects through these `host:port` addresses, separated by commas.
     pub fn new(brokers: impl Into<String>) -> Self {
         Self {
             brokers: brokers.into(),
             topics: Vec::new(),
+            pattern: None,
             group: None,
             retry_topic: None,
             dlq_topic: None,
+            create_topics: None,
             in_place: false,
             drain: false,
-            properties: BTreeMap::new(),
+            properties: Written::default(),
+            tokens: None,
         }
     }
 
@@ -91,6 +100,12 @@ impl Kafka {
     pub fn topic(mut self, topic: impl Into<String>) -> Self {
         self.topics.push(topic.into());
         self
+    }
+
+    /// Also reads every topic whose whole name matches this regular expression, including those created later.
+    /// Retry and dead-letter topics never match.
+    pub fn pattern(self, regex: impl Into<String>) -> Self {
+        Self { pattern: Some(regex.into()), ..self }
     }
 
     /// The consumer group. The default is the consumer's name.
@@ -108,6 +123,12 @@ impl Kafka {
         Self { dlq_topic: Some(name.into()), ..self }
     }
 
+    /// Whether missing retry and dead-letter topics are created, as they are by default. If not, the start fails with
+    /// a list of the topics, settings and ACLs that are needed.
+    pub fn create_topics(self, create: bool) -> Self {
+        Self { create_topics: Some(create), ..self }
+    }
+
     /// Keeps retries in memory and the commit behind them, so that consumers without Steadfast can share the group.
     /// No retry topic is needed. A restart or rebalance repeats all work since the oldest waiting retry.
     pub fn in_place(self) -> Self {
@@ -122,80 +143,59 @@ impl Kafka {
 
     /// Sets a librdkafka property on every client. Those that would break a guarantee are refused at the start.
     pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.properties.insert(name.into(), value.into());
+        self.properties.set(name.into(), value.into());
         self
+    }
+
+    /// Logs in by SASL OAUTHBEARER, over TLS unless `security.protocol` says otherwise.
+    ///
+    /// `fetch` is called at the start and before each token expires, once for all clients. A call that fails, panics
+    /// or takes over ten seconds is repeated, and the consumer's status shows the error, so keep secrets out of that.
+    pub fn oauth<F, Fut, E>(self, fetch: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Token, E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        Self { tokens: Some(TokenSource::new(fetch)), ..self }
     }
 
     pub(crate) fn plan(&self, consumer: &str) -> Result<Plan, Error> {
         if self.brokers.trim().is_empty() || self.brokers.contains(['\0', '@']) {
             return Err(Error::setting("kafka.brokers", "must list addresses, such as \"localhost:9092\""));
         }
-        if self.topics.is_empty() {
-            return Err(Error::setting("kafka.topics", "is empty; name a topic, such as [\"orders\"]"));
-        }
         let group = self.group.as_deref().unwrap_or(consumer);
         if group.is_empty() || group.contains(char::is_control) {
             return Err(Error::setting("kafka.group", "must be printable text, such as \"billing\""));
         }
-        for name in self.properties.keys() {
-            let bare = name.strip_prefix("topic.").unwrap_or(name);
-            if let Some((_, remedy)) = RESERVED.iter().find(|(names, _)| names.contains(&bare)) {
-                return Err(Error::setting(format!("kafka.properties.{name}"), format!("cannot be set; {remedy}")));
-            }
-        }
-        let mut topics: Vec<&String> = self.topics.iter().collect();
-        topics.sort();
-        topics.dedup();
-        let routes =
-            topics.into_iter().map(|topic| self.route(topic, group).map(Arc::new)).collect::<Result<_, _>>()?;
+        let retry = self.retry_topic.as_deref().unwrap_or("{topic}.{group}.retry");
+        let dlq = self.dlq_topic.as_deref().unwrap_or("{topic}.{group}.dlq");
+        let naming = Naming::new(&self.topics, self.pattern.as_deref(), group, retry, dlq)?;
+        let mut properties = self.properties.check()?;
+        properties.settle_login(self.tokens.is_some())?;
         Ok(Plan {
             brokers: self.brokers.clone(),
             group: group.to_owned(),
-            routes,
+            naming,
+            create_topics: self.create_topics.unwrap_or(true),
             in_place: self.in_place,
             drain: self.drain,
-            properties: self.properties.clone(),
+            properties,
+            tokens: self.tokens.clone(),
+            keyring: Arc::default(),
+            subscribed: RwLock::default(),
         })
     }
-
-    fn route(&self, topic: &str, group: &str) -> Result<Route, Error> {
-        check_topic_name("kafka.topics", topic)?;
-        let name = |key, template: &Option<String>, default| {
-            let name = template.as_deref().unwrap_or(default).replace("{topic}", topic).replace("{group}", group);
-            check_topic_name(key, &name)?;
-            if self.topics.contains(&name) {
-                return Err(Error::setting(
-                    key,
-                    format!("is {name:?}, which this consumer reads; choose another name"),
-                ));
-            }
-            Ok(name)
-        };
-        let retry = name("kafka.retry_topic", &self.retry_topic, "{topic}.{group}.retry")?;
-        let dlq = name("kafka.dlq_topic", &self.dlq_topic, "{topic}.{group}.dlq")?;
-        if retry == dlq {
-            return Err(Error::setting("kafka.dlq_topic", "is also the retry topic; choose another name"));
-        }
-        Ok(Route { source: topic.to_owned(), retry, dlq, starts_at_end: false })
-    }
 }
 
-fn check_topic_name(key: &str, name: &str) -> Result<(), Error> {
-    let legal = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
-    if (1..=249).contains(&name.len()) && name.chars().all(legal) && name != "." && name != ".." {
-        return Ok(());
-    }
-    Err(Error::setting(key, format!("gives the topic name {name:?}; use 1 to 249 letters, digits, '.', '_' or '-'")))
-}
-
-/// Property values are left out, since passwords are among them.
 impl fmt::Debug for Kafka {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Kafka")
             .field("brokers", &self.brokers)
             .field("topics", &self.topics)
+            .field("pattern", &self.pattern)
             .field("group", &self.group)
-            .field("properties", &self.properties.keys())
+            .field("properties", &self.properties)
             .finish_non_exhaustive()
     }
 }
@@ -212,10 +212,17 @@ mod tests {
 
     #[test]
     fn names_follow_the_topic_and_group() {
-        let route = &orders().plan("billing").unwrap().routes[0];
+        let route = orders().plan("billing").unwrap().route("orders").unwrap();
         assert_eq!((&*route.retry, &*route.dlq), ("orders.billing.retry", "orders.billing.dlq"));
-        let route = &orders().group("g").dlq_topic("dead.{group}").plan("billing").unwrap().routes[0];
+        let route = orders().group("g").dlq_topic("dead.{group}").plan("billing").unwrap().route("orders").unwrap();
         assert_eq!((&*route.retry, &*route.dlq), ("orders.g.retry", "dead.g"));
+    }
+
+    #[test]
+    fn a_topic_that_the_pattern_covers_has_a_route_without_a_subscription() {
+        let plan = orders().pattern("eu-.*").plan("billing").unwrap();
+        assert_eq!(plan.route("eu-1").unwrap().retry, "eu-1.billing.retry");
+        assert!(plan.routes().is_empty() && plan.route("us-1").is_none() && plan.route("eu-1.g.dlq").is_none());
     }
 
     #[test]
@@ -224,6 +231,8 @@ mod tests {
             (Kafka::new("127.0.0.1:1"), "kafka.topics"),
             (orders().topic("a\0b"), "kafka.topics"),
             (orders().group("two words"), "kafka.retry_topic"),
+            (orders().pattern("a)|(b"), "kafka.pattern"),
+            (Kafka::new("127.0.0.1:1").pattern("a.*").retry_topic("{topic}"), "kafka.retry_topic"),
             (orders().dlq_topic("orders"), "kafka.dlq_topic"),
             (orders().property("enable.auto.commit", "true"), "kafka.properties.enable.auto.commit"),
             (orders().property("topic.acks", "0"), "kafka.properties.topic.acks"),

@@ -8,32 +8,36 @@ use std::time::Duration;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use steadfast::Error;
-use steadfast::adapter::{Link, Profile, Source, WaitsIn};
+use steadfast::adapter::{Health, Link, Profile, Source, WaitsIn};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 
-use crate::clients::config_error;
+use crate::diagnosis::Complaint;
 use crate::driver::Driver;
 use crate::group::Group;
 use crate::record::KafkaRecord;
 use crate::settings::{Kafka, Plan};
-use crate::topology::{Problem, Topology};
+use crate::subscription::{SETTLING_PAUSE, Subscription};
+use crate::topology::Problem;
 use crate::writer::Writer;
 
 /// Leaving the group lets the others take over at once, but nothing depends on it.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) const CONNECTION: &str = "connection";
+const TOKEN: &str = "token";
 
 impl Source for Kafka {
     type Record = KafkaRecord;
 
     fn profile(&self, consumer: &str) -> Result<Profile, Error> {
-        self.plan(consumer)?.admin_config().create_native_config().map_err(config_error)?;
+        self.plan(consumer)?;
         Ok(Profile { waiting: WaitsIn::Engine, wake_on_ack: false, seed: None })
     }
 
     async fn run(self, link: Link<KafkaRecord>) -> Result<(), Error> {
         let plan = Arc::new(self.plan(&link.consumer)?);
+        let _refreshing = refresh_tokens(&plan, link.health.clone());
         let runtime = Handle::current();
         let (finish, finished) = oneshot::channel();
         let (leave, left) = oneshot::channel::<()>();
@@ -52,6 +56,21 @@ impl Source for Kafka {
     }
 }
 
+/// Goes on until the result is dropped.
+fn refresh_tokens(plan: &Plan, health: Health) -> JoinSet<()> {
+    let (mut task, keyring) = (JoinSet::new(), Arc::clone(&plan.keyring));
+    if let Some(tokens) = plan.tokens.clone() {
+        task.spawn(tokens.keep_fresh(move |fetched| match fetched {
+            Ok(token) => {
+                keyring.renew(token);
+                health.resolved(TOKEN);
+            }
+            Err(problem) => health.problem(TOKEN, problem),
+        }));
+    }
+    task
+}
+
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
     spawned.map_err(|error| Error::Runtime(format!("cannot start a thread ({error}); raise the process's limits")))
@@ -68,21 +87,18 @@ impl Wake for Unpark {
 /// Returns `None` if the consumer is stopped first.
 fn start(plan: Arc<Plan>, link: Link<KafkaRecord>, runtime: &Handle) -> Result<Option<Driver>, Error> {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let group = Group::new(&plan)?;
-    let topology = Topology::new(&plan, runtime)?;
-    while let Err(problem) = topology.ensure(group.consumer.client()) {
-        while let Some(Err(error)) = group.consumer.poll(Duration::ZERO) {
-            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::Authentication) {
-                let reason = group.last_error();
-                return Err(Error::Broker(format!(
-                    "Kafka refused the login ({reason}); check the `sasl.*` properties"
-                )));
-            }
-        }
-        let pause = match problem {
-            Problem::Lasting(error) => return Err(error),
-            Problem::Settling => Duration::from_millis(50),
-            Problem::Passing(problem) => {
+    let group = Arc::new(Group::new(&plan)?);
+    let mut subscription = Subscription::new(Arc::clone(&plan), link.health.clone(), runtime.clone());
+    let routes = loop {
+        let awaits_token = plan.tokens.is_some() && !plan.keyring.has_token();
+        let prepared =
+            if awaits_token { Err(Problem::Settling) } else { subscription.prepare(group.consumer.client()) };
+        let pause = match prepared {
+            Ok(routes) => break routes,
+            Err(Problem::Lasting(error)) => return Err(error),
+            Err(Problem::Settling) => SETTLING_PAUSE,
+            Err(Problem::Passing(problem)) => {
+                hear_complaints(&plan, &group)?;
                 link.health.problem(CONNECTION, unreachable(&plan, &group, &problem));
                 Duration::from_millis(500)
             }
@@ -91,22 +107,39 @@ fn start(plan: Arc<Plan>, link: Link<KafkaRecord>, runtime: &Handle) -> Result<O
             return Ok(None);
         }
         thread::sleep(pause);
-    }
+    };
     link.health.resolved(CONNECTION);
     let writer = Writer::new(&plan, &link.consumer, link.health.clone())?;
-    let topics: Vec<&str> = plan.routes.iter().map(|route| route.source.as_str()).collect();
-    let subscribed = group.consumer.subscribe(&topics);
-    subscribed.map_err(|error| Error::Broker(format!("cannot subscribe ({error}); check `topics` and `group`")))?;
+    subscription.subscribe(&group, routes)?;
+    subscription.follow(Arc::downgrade(&group))?;
     link.health.started();
-    Ok(Some(Driver::new(Arc::clone(&plan), link, waker, group, writer)))
+    Ok(Some(Driver::new(plan, link, waker, group, writer)))
 }
 
+/// Polls a member that has not subscribed, and fails if its login was refused.
+fn hear_complaints(plan: &Plan, group: &Group) -> Result<(), Error> {
+    while group.consumer.poll(Duration::ZERO).is_some() || group.take_event() {
+        if let Some(refusal) = group.last_complaint().filter(|complaint| complaint.is_refusal(plan)) {
+            let (brokers, remedy) = (&plan.brokers, refusal.remedy(plan));
+            return Err(Error::Broker(format!("cannot log in to Kafka at {brokers} ({}). {remedy}", refusal.reason)));
+        }
+    }
+    Ok(())
+}
+
+/// Words the member's last complaint, or else `error`, for the consumer's health.
 pub(crate) fn unreachable(plan: &Plan, group: &Group, error: &str) -> String {
-    let detail = group.last_error();
-    // librdkafka ends its reasons with timings, which would make each repeat look like news.
-    let detail = detail.split(" (after ").next().filter(|detail| !detail.is_empty()).unwrap_or(error);
+    let complaint = group.last_complaint().unwrap_or_else(|| Complaint::new(RDKafkaErrorCode::Unknown, error));
     format!(
-        "cannot read from Kafka at {} ({detail}); trying again. Check `brokers` and this account's access",
-        plan.brokers
+        "cannot read from Kafka at {} ({}); trying again. {}",
+        plan.brokers,
+        complaint.reason,
+        complaint.remedy(plan)
     )
+}
+
+/// Words the member's fatal error.
+pub(crate) fn failed(plan: &Plan, code: RDKafkaErrorCode, reason: &str) -> Error {
+    let remedy = Complaint::new(code, reason).remedy(plan);
+    Error::Broker(format!("the Kafka consumer failed ({reason}). {remedy}; then start it again"))
 }

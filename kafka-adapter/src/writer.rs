@@ -16,6 +16,7 @@ use steadfast::adapter::{Cause, Epoch, HEADER_PREFIX, Health, Record};
 
 use crate::clients::{Quiet, config_error};
 use crate::entry;
+use crate::keyring::Enrolled;
 use crate::partition::{Purpose, Write};
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
@@ -27,7 +28,7 @@ const SUBJECT: &str = "copies";
 type Receipts = Arc<Mutex<Vec<(usize, Result<(), KafkaError>)>>>;
 
 pub(crate) struct Writer {
-    producer: ThreadedProducer<Reporter>,
+    producer: Enrolled<ThreadedProducer<Reporter>>,
     consumer: String,
     health: Health,
     receipts: Receipts,

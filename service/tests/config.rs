@@ -26,7 +26,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
 
 #[test]
 fn the_samples_in_the_docs_are_valid() {
-    let page = include_str!("../../docs/binary.md");
+    let page = concat!(include_str!("../../docs/binary.md"), include_str!("../../docs/kafka-clusters.md"));
     let samples: Vec<_> = page.split("```toml").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(samples.len() >= 2);
     for sample in samples {
@@ -42,6 +42,15 @@ fn the_summary_has_no_secrets() {
         "consumer billing: amqp orders -> POST http://127.0.0.1:8080/orders\nadmin server: http://127.0.0.1:9464"
     );
     assert!(!format!("{config:?}").contains("hunter2"));
+}
+
+#[test]
+fn the_summary_shows_a_pattern() {
+    for (topics, shown) in [("", ""), (r#"topics = ["orders"],"#, "orders, ")] {
+        let kafka = format!(r#"kafka = {{ brokers = "127.0.0.1:9092", {topics} pattern = 'eu\..*' }}"#);
+        let summary = Config::parse(&[HEADING, &kafka, HTTP].join("\n")).unwrap().to_string();
+        assert!(summary.contains(&format!(r"kafka {shown}topics matching eu\..* -> POST")), "{summary}");
+    }
 }
 
 #[test]
@@ -86,7 +95,9 @@ fn a_bad_source_is_refused_without_its_secrets() {
         (r#"amqp = { url = "amqp://guest:hunter2@db" }"#, "amqp.queue", "is missing"),
         (r#"kafka = { brokers = "db:9092", topics = [] }"#, "kafka.topics", "topic"),
         (r#"kafka = { brokers = "db:9092", topics = "orders" }"#, "kafka.topics", "a list"),
-        (r#"kafka.properties = { sasl.password = "hunter2" }"#, "kafka.properties.sasl", "quote both"),
+        (r#"kafka.properties = { sasl.password = [{ a = "hunter2" }] }"#, "kafka.properties.sasl", "use text"),
+        (r#"kafka = { brokers = "db:9092", pattern = "*" }"#, "kafka.pattern", "regular expression"),
+        (r#"kafka = { brokers = "db:9092", pattern = "t", properties.acks = 1 }"#, "kafka.properties.acks", "remove"),
         (
             r#"kafka = { brokers = "db:9092", topics = ["t"], properties = { "sasl.pasword" = "hunter2" } }"#,
             r#"kafka.properties."sasl.pasword""#,

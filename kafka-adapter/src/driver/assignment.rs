@@ -51,8 +51,8 @@ impl Driver {
                 tracing::info!(consumer, partitions = rebalance.partitions.len(), "was assigned partitions");
             }
             for (topic, number) in &rebalance.partitions {
-                if let Some(route) = self.plan.routes.iter().find(|route| route.source == *topic) {
-                    self.own(Arc::clone(route), *number);
+                if let Some(route) = self.plan.route(topic) {
+                    self.own(route, *number);
                 }
             }
             return self.group.answer(&rebalance).map_err(client_error);

@@ -14,7 +14,7 @@ use steadfast::adapter::{Delivery, Event, Flow, Intake, Record};
 use super::Driver;
 use super::assignment::{Owned, client_error};
 use crate::record::Content;
-use crate::source::{CONNECTION, spawn, unreachable};
+use crate::source::{CONNECTION, failed, spawn, unreachable};
 use crate::topology;
 
 /// A pause throws the prefetch away, so a short wait only stops polling. Group events wait as long.
@@ -109,7 +109,7 @@ impl Driver {
 
     fn report(&mut self, error: KafkaError) -> Result<(), Error> {
         if let Some((code, reason)) = self.group.consumer.client().fatal_error() {
-            return Err(Error::Broker(format!("the Kafka consumer failed ({code}: {reason}); start it again")));
+            return Err(failed(&self.plan, code, &reason));
         }
         // One broker of several going away is routine.
         if error.rdkafka_error_code() == Some(RDKafkaErrorCode::BrokerTransportFailure) {
@@ -122,8 +122,8 @@ impl Driver {
                 loop {
                     thread::sleep(PING_INTERVAL);
                     let Some(group) = group.upgrade() else { return };
-                    let exists = |topic| matches!(topology::shape(group.consumer.client(), topic), Ok(Some(_)));
-                    if plan.routes.iter().all(|route| exists(&route.source)) {
+                    let exists = |topic: &str| matches!(topology::shape(group.consumer.client(), topic), Ok(Some(_)));
+                    if plan.routes().iter().all(|route| exists(&route.source)) {
                         return health.resolved(CONNECTION);
                     }
                 }

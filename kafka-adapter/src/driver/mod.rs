@@ -58,7 +58,7 @@ fn find(owned: &mut [Owned], epoch: Epoch) -> Option<&mut Partition> {
 }
 
 impl Driver {
-    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Group, writer: Writer) -> Self {
+    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Arc<Group>, writer: Writer) -> Self {
         Self {
             plan,
             link,
@@ -75,7 +75,7 @@ impl Driver {
             ping: None,
             next_commit: Instant::now(),
             next_recommit: Instant::now(),
-            group: Arc::new(group),
+            group,
             writer,
         }
     }

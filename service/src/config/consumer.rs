@@ -54,7 +54,9 @@ impl Configured {
             grace,
         };
         let route = |broker, key| {
-            let sources = document.strings(&["consumers", name, broker, key]).join(", ");
+            let written = |key| document.strings(&["consumers", name, broker, key]).into_iter();
+            let patterns = written("pattern").map(|pattern| format!("topics matching {pattern}"));
+            let sources = written(key).map(str::to_owned).chain(patterns).collect::<Vec<_>>().join(", ");
             format!("{broker} {sources} -> POST {}", parts.handler)
         };
         let (route, runner) = match (kafka, amqp) {

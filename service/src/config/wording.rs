@@ -31,8 +31,6 @@ pub(super) fn mismatch(mut path: Vec<String>, message: &str) -> Mistake {
     let problem = if let Some(field) = message.strip_prefix("missing field ") {
         path.push(field.trim_matches('`').to_owned());
         "is missing; add it".to_owned()
-    } else if matches!(&path[..], [.., kafka, properties, _] if kafka == "kafka" && properties == "properties") {
-        r#"has the wrong type; quote both the name and the value, as in "session.timeout.ms" = "45000""#.to_owned()
     } else if let Some(expected) = expected {
         if message.starts_with("unknown field") {
             format!("is not a known key; use {expected}")
