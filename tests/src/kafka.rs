@@ -16,7 +16,7 @@ use crate::{Broker, CONSUMER, clean_up, eventually, parse_dead_letter, unique_na
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A topic and a group on a real Kafka.
+/// A topic and a group on a real Kafka. Every topic whose name starts with that topic's is deleted with it.
 pub struct KafkaFixture {
     /// The bootstrap address.
     pub brokers: String,
@@ -54,6 +54,18 @@ impl KafkaFixture {
         let name = name.to_owned();
         let exists = |reader: &BaseConsumer, name: &str| partitions_of(reader, name) > 0;
         eventually("the topic exists", async || self.inspect(&name, exists).await).await;
+    }
+
+    /// The names of the topics that start with the source's, without that start.
+    pub async fn topics(&self) -> Vec<String> {
+        self.inspect(&self.topic, |reader, prefix| {
+            let all = reader.fetch_metadata(None, TIMEOUT).unwrap();
+            let names = all.topics().iter().filter_map(|topic| topic.name().strip_prefix(prefix));
+            let mut names: Vec<_> = names.map(str::to_owned).collect();
+            names.sort();
+            names
+        })
+        .await
     }
 
     /// Every record in a topic. One that does not exist has none.
@@ -173,7 +185,8 @@ impl Broker for KafkaFixture {
 
 impl Drop for KafkaFixture {
     fn drop(&mut self) {
-        let topics = [&*self.topic, &self.retry_topic(), &self.dlq_topic()];
+        let Ok(all) = self.admin.inner().fetch_metadata(None, TIMEOUT) else { return };
+        let topics: Vec<_> = all.topics().iter().map(|it| it.name()).filter(|it| it.starts_with(&self.topic)).collect();
         clean_up(async {
             drop(self.admin.delete_topics(&topics, &AdminOptions::new().request_timeout(Some(TIMEOUT))).await)
         });

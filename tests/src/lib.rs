@@ -2,6 +2,7 @@
 
 mod amqp;
 mod kafka;
+mod kafka_access;
 mod servers;
 
 use std::future::Future;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 pub use amqp::AmqpFixture;
 pub use kafka::KafkaFixture;
+pub use kafka_access::{Listener, certificate, unsigned_jwt};
 use steadfast::adapter::{Reason, Source};
 use steadfast::testing::{DeadLetter, MemoryBroker, TestMessage};
 

@@ -18,6 +18,12 @@ pub(crate) async fn kafka() -> Server {
     find("STEADFAST_TEST_KAFKA", image, KAFKA_PORT.as_u16(), |port| format!("127.0.0.1:{port}")).await
 }
 
+/// Something that only the Kafka of `scripts/brokers` has.
+pub(crate) fn secured_kafka(what: &str) -> String {
+    let variable = format!("STEADFAST_TEST_KAFKA_{what}");
+    std::env::var(&variable).unwrap_or_else(|_| panic!("{variable} is not set; run the tests with scripts/test"))
+}
+
 pub(crate) async fn rabbitmq() -> Server {
     let image = RabbitMq::default().with_tag("4.2");
     find("STEADFAST_TEST_AMQP", image, 5672, |port| format!("amqp://guest:guest@127.0.0.1:{port}/%2f")).await

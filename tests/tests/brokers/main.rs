@@ -3,5 +3,6 @@
 mod amqp;
 mod conformance;
 mod kafka;
+mod kafka_clusters;
 mod proxy;
 mod scene;
