@@ -4,6 +4,7 @@ use steadfast_kafka::Kafka;
 use steadfast_tests::eventually;
 
 use super::{Scene, consumer, send, until_problem};
+use crate::scene::ms;
 
 /// Topics that start with the fixture's, and go on like this.
 fn matching(scene: &Scene, rest: &str) -> Kafka {
@@ -46,7 +47,8 @@ async fn a_topic_that_cannot_be_set_up_waits_alone_until_it_is_repaired() {
     until_problem(&running, "set it to compact").await;
     create_with_record(&scene, "-good").await;
     scene.until_successes(1).await;
-    assert_eq!(running.monitor.status().stats.received, 1);
+    let status = running.monitor.status();
+    assert!(status.stats.received == 1 && status.problems.contains_key("topics"), "{status:?}");
 
     let repair = AlterConfig::new(ResourceSpecifier::Topic(&retry)).set("cleanup.policy", "compact");
     scene.broker.admin.alter_configs([&repair], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
@@ -66,7 +68,7 @@ async fn a_deleted_topic_is_dropped_even_if_it_was_the_last() {
         scene.broker.admin.delete_topics(&[&first], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
         eventually("it is gone", async || !scene.broker.topics().await.contains(&"-first".into())).await;
         // Several looks, in which a member that kept the topic would start to complain.
-        tokio::time::sleep(crate::scene::ms(1500)).await;
+        tokio::time::sleep(ms(1500)).await;
 
         create_with_record(&scene, "-second").await;
         running.until("all is well", |status| status.stats.succeeded == 2 && status.problems.is_empty()).await;
