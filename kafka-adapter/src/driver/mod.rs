@@ -67,7 +67,7 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Group, writer: Writer) -> Self {
+    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Arc<Group>, writer: Writer) -> Self {
         let mode = match (plan.drain, plan.in_place) {
             (true, _) => Mode::Drain,
             (false, true) => Mode::InPlace,
@@ -94,7 +94,7 @@ impl Driver {
             next_commit: now,
             next_recommit: now,
             next_drain_check: now,
-            group: Arc::new(group),
+            group,
             writer,
         }
     }

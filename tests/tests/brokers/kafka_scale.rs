@@ -11,7 +11,6 @@ use rdkafka::producer::FutureRecord;
 use steadfast::testing::{TestMessage, guarantees};
 use steadfast::{Buffer, Consumer, Failure, Message, Order, Retry};
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
-use tokio::time::sleep;
 
 use crate::scene::{fail_if, ms, number, numbered};
 

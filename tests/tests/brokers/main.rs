@@ -4,6 +4,7 @@ mod amqp;
 mod conformance;
 mod kafka;
 mod kafka_adoption;
+mod kafka_clusters;
 mod kafka_scale;
 mod proxy;
 mod scene;
