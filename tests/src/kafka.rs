@@ -145,7 +145,8 @@ impl Broker for KafkaFixture {
             admin: config.create().unwrap(),
             _server: server,
         };
-        fixture.create_topic(&fixture.topic, Self::PARTITIONS, &[]).await;
+        // The test broker would delete a record with an old timestamp within a second.
+        fixture.create_topic(&fixture.topic, Self::PARTITIONS, &[("retention.ms", "-1")]).await;
         fixture
     }
 

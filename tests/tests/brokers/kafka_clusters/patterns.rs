@@ -47,6 +47,8 @@ async fn a_topic_that_cannot_be_set_up_waits_alone_until_it_is_repaired() {
     until_problem(&running, "set it to compact").await;
     create_with_record(&scene, "-good").await;
     scene.until_successes(1).await;
+    // A look or two, after which a topic that was subscribed to anyway would no longer be reported.
+    tokio::time::sleep(ms(700)).await;
     let status = running.monitor.status();
     assert!(status.stats.received == 1 && status.problems.contains_key("topics"), "{status:?}");
 
