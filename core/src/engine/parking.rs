@@ -153,7 +153,9 @@ impl<T: Clone> Engine<T> {
 
     /// Parks all that can be parked, once messages that cannot run are in the way.
     pub(super) fn park_idle(&mut self, now: Time, gate: &Gate) {
-        while let Some((_, id)) = self.parking.undecided.pop_front_if(|&mut (until, _)| until <= now) {
+        // No verdict can come while those that await one keep every other message out.
+        let may_await = !(self.is_hungry() && self.is_full()) || gate.circuit.suspects_outage();
+        while let Some((_, id)) = self.parking.undecided.pop_front_if(|&mut (until, _)| until <= now || !may_await) {
             self.parking.candidates.push_back(id);
         }
         let in_the_way = || self.slots.usage().idle.reaches(self.buffer().part(8)) || self.is_full();
@@ -167,7 +169,7 @@ impl<T: Clone> Engine<T> {
             let is_head = matches!(slot.stage, Stage::Waiting { .. });
             let undecided = slot.attempts.pending() > 0 && self.verdict(gate, id) == Verdict::Pending;
             match slot.attempts.last_failure().map(|failed| failed + VERDICT_WAIT) {
-                Some(until) if undecided && until > now => self.parking.undecided.push_back((until, id)),
+                Some(until) if undecided && may_await && until > now => self.parking.undecided.push_back((until, id)),
                 _ if is_head && slot.due < now + LONG_WAIT => {}
                 _ => drop(self.park(id)),
             }

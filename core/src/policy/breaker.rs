@@ -240,7 +240,7 @@ impl Circuit {
         if self.said_unavailable() { 1 } else { self.tolerance.factor() }
     }
 
-    fn suspects_outage(&self) -> bool {
+    pub fn suspects_outage(&self) -> bool {
         self.streak.failed() >= self.failures() || self.said_unavailable()
     }
 

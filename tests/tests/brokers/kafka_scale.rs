@@ -9,12 +9,17 @@ use rdkafka::admin::{AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier
 use rdkafka::message::Message as _;
 use rdkafka::producer::FutureRecord;
 use steadfast::testing::{TestMessage, guarantees};
-use steadfast::{Buffer, Consumer, Failure, Message, Order, Retry};
+use steadfast::{Breaker, Buffer, Consumer, Downstream, Failure, Message, Order, Retry};
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
 
 use crate::scene::{fail_if, ms, number, numbered};
 
 type Scene = crate::scene::Scene<KafkaFixture>;
+
+/// A chance run of failures must not pass for an outage, which would refund their attempts.
+fn never_down() -> Downstream {
+    Downstream::new("d").breaker(Breaker::default().failures(1000))
+}
 
 fn small() -> Buffer {
     Buffer::default().messages(200)
@@ -37,9 +42,14 @@ async fn parked_retries_keep_their_order_attempts_and_due_times_across_a_restart
     scene.publish(numbered(0..6000, 2000)).await;
     let retry = Retry::exponential(ms(12_000));
     let start = || {
-        scene.start(scene.consumer().buffer(small()).retry(retry.clone()), async |message: Message| {
-            fail_if(number(message.payload()) < 2000 && number(message.payload()) % 2 == 1 && message.attempt() == 1)
-        })
+        scene.start(
+            scene.consumer().buffer(small()).retry(retry.clone()).downstream(never_down()),
+            async |message: Message| {
+                fail_if(
+                    number(message.payload()) < 2000 && number(message.payload()) % 2 == 1 && message.attempt() == 1,
+                )
+            },
+        )
     };
     let running = start();
     running.until("ten buffers are parked", |status| status.stats.parked > 2000).await;
@@ -142,7 +152,8 @@ async fn an_entry_that_a_late_write_moved_is_found_again() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn five_hundred_partitions_retry_and_change_hands() {
-    let scene = Scene::new().await;
+    // Creating them keeps the broker from all else for a while.
+    let scene = Scene::alone().await;
     let (grow, options) = (NewPartitions::new(&scene.broker.topic, 500), AdminOptions::new());
     scene.broker.admin.create_partitions([&grow], &options).await.unwrap().remove(0).unwrap();
     eventually("the producer knows of them", async || {
@@ -152,9 +163,14 @@ async fn five_hundred_partitions_retry_and_change_hands() {
     .await;
     scene.publish(numbered(0..10_000, 2500)).await;
     let start = || {
-        scene.start(scene.consumer().retry(Retry::exponential(ms(5000))), async |message: Message| {
-            fail_if(number(message.payload()) < 2500 && number(message.payload()) % 4 == 1 && message.attempt() == 1)
-        })
+        scene.start(
+            scene.consumer().retry(Retry::exponential(ms(5000))).downstream(never_down()),
+            async |message: Message| {
+                fail_if(
+                    number(message.payload()) < 2500 && number(message.payload()) % 4 == 1 && message.attempt() == 1,
+                )
+            },
+        )
     };
     let first = start();
     first.until("the retries wait", |status| status.stats.retried >= 625).await;
