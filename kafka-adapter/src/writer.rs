@@ -1,6 +1,5 @@
 //! Produces retry entries, tombstones and dead letters, and keeps each until the broker has it.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -12,15 +11,16 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientContext, Message};
 use steadfast::Error;
-use steadfast::adapter::{Cause, Epoch, HEADER_PREFIX, Health, Record};
+use steadfast::adapter::{Cause, HEADER_PREFIX, Health, Record};
 
 use crate::clients::{Quiet, config_error};
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
-use crate::state::entry::{self, Address, Key};
+use crate::state::entry;
+use crate::state::outbox::{Number, Outbox, RESEND_AFTER};
 use crate::state::output::{Purpose, Write};
+use crate::state::partitions::Partitions;
 
-const RESEND_AFTER: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_secs(5);
 const SUBJECT: &str = "copies";
 
@@ -32,12 +32,8 @@ pub(crate) struct Writer {
     group: String,
     health: Health,
     receipts: Receipts,
-    /// Oldest first.
-    in_flight: BTreeMap<usize, (Instant, Write)>,
-    sent: usize,
-    failed: Vec<Write>,
+    pub outbox: Outbox,
     last_failure: Option<Instant>,
-    resend_at: Instant,
     troubled: bool,
 }
 
@@ -57,62 +53,39 @@ impl Writer {
             group: plan.group.clone(),
             health,
             receipts,
-            in_flight: BTreeMap::new(),
-            sent: 0,
-            failed: Vec::new(),
+            outbox: Outbox::default(),
             last_failure: None,
-            resend_at: Instant::now(),
             troubled: false,
         })
     }
 
-    pub fn unconfirmed(&self) -> usize {
-        self.in_flight.len() + self.failed.len()
-    }
-
-    /// The epochs of the retry log's writes that are on their way.
-    pub fn epochs_in_flight(&self) -> impl Iterator<Item = Epoch> {
-        let writes = self.in_flight.values().map(|(_, write)| write);
-        writes.filter(|write| !matches!(write.purpose, Purpose::DeadLetter { .. })).map(|write| write.record.epoch)
-    }
-
-    /// Sends writes in order, stopping while the producer's queue is full. Those that failed go first when it is time.
-    pub fn send(&mut self, now: Instant, writes: &mut VecDeque<Write>, mut wanted: impl FnMut(&Write) -> bool) {
-        if now >= self.resend_at && !self.failed.is_empty() {
-            self.resend_at = now + RESEND_AFTER;
-            self.failed.drain(..).rev().for_each(|write| writes.push_front(write));
-        }
-        while let Some(write) = writes.pop_front() {
-            if !wanted(&write) {
-                continue;
-            }
-            self.sent += 1;
-            match self.produce(&write) {
-                Ok(()) => drop(self.in_flight.insert(self.sent, (now, write))),
-                Err(KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull)) => return writes.push_front(write),
-                Err(error) => self.fail(now, write, &error),
+    /// Sends writes in order, stopping while the producer's queue is full.
+    pub fn send(&mut self, now: Instant, partitions: &mut Partitions) {
+        while let Some((number, write)) = self.outbox.next(now, partitions) {
+            match self.produce(number, &write) {
+                Ok(()) => self.outbox.sent(now, number, write),
+                Err(KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull)) => {
+                    return self.outbox.put_back(number, write);
+                }
+                Err(error) => self.fail(now, number, write, &error),
             }
         }
     }
 
-    /// Returns the writes that the broker has confirmed since the last call, with their offsets.
-    pub fn confirmed(&mut self, now: Instant) -> Result<Vec<(Write, i64)>, Error> {
-        let mut confirmed = Vec::new();
+    /// Tells the partitions what the broker has confirmed since the last call.
+    pub fn confirm(&mut self, now: Instant, partitions: &mut Partitions) -> Result<(), Error> {
         let receipts = std::mem::take(&mut *self.receipts.lock());
         for (number, result) in receipts {
-            let Some((_, write)) = self.in_flight.remove(&number) else { continue };
+            let Some(write) = self.outbox.answered(number) else { continue };
             match result {
-                // A retry that the broker took for a repeat is stored, but comes back without its offset.
-                Ok(..0) if matches!(write.purpose, Purpose::Put { .. }) => self.failed.push(write),
-                Ok(offset) => confirmed.push((write, offset)),
-                Err(error) => self.fail(now, write, &error),
+                Ok(offset) => self.outbox.stored(now, number, write, offset, partitions),
+                Err(error) => self.fail(now, number, write, &error),
             }
         }
-        self.report(now)?;
-        Ok(confirmed)
+        self.report(now)
     }
 
-    fn fail(&mut self, now: Instant, write: Write, error: &KafkaError) {
+    fn fail(&mut self, now: Instant, number: Number, write: Write, error: &KafkaError) {
         if self.last_failure.is_none_or(|last| now >= last + RESEND_AFTER) {
             let remedy = match error.rdkafka_error_code() {
                 Some(RDKafkaErrorCode::MessageSizeTooLarge) => "raise the topic's max.message.bytes",
@@ -123,16 +96,13 @@ impl Writer {
             self.health.problem(SUBJECT, format!("cannot write to {topic} ({error}), so messages wait; {remedy}"));
             self.last_failure = Some(now);
         }
-        if self.failed.is_empty() {
-            self.resend_at = now + RESEND_AFTER;
-        }
         self.troubled = true;
-        self.failed.push(write);
+        self.outbox.failed(now, number, write);
     }
 
     fn report(&mut self, now: Instant) -> Result<(), Error> {
-        let slow = self.in_flight.values().next().filter(|(sent, _)| now >= *sent + SLOW);
-        let failing = !self.failed.is_empty() || self.last_failure.is_some_and(|last| now < last + SLOW);
+        let slow = self.outbox.oldest().filter(|(sent, _)| now >= *sent + SLOW);
+        let failing = self.outbox.has_failures() || self.last_failure.is_some_and(|last| now < last + SLOW);
         match slow {
             Some((_, write)) if !self.troubled => {
                 let problem = format!(
@@ -153,23 +123,19 @@ impl Writer {
         }
     }
 
-    fn produce(&self, write: &Write) -> Result<(), KafkaError> {
+    fn produce(&self, number: Number, write: &Write) -> Result<(), KafkaError> {
         let content = &write.record.content;
         let (key, value);
-        let key_at = |&Address { unique, .. }| {
-            let key = Key { partition: write.record.partition, offset: content.offset, unique };
-            key.text(&write.record.route.source, &self.group)
-        };
         // No timestamp is set: an inherited one could make retention delete the copy.
-        let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(write.topic(), self.sent);
+        let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(write.topic(), number);
         match &write.purpose {
             Purpose::Put { address, state, .. } => {
                 let unencodable = |_| KafkaError::MessageProduction(RDKafkaErrorCode::ValueSerialization);
-                (key, value) = (key_at(address), entry::encode(*state, content).map_err(unencodable)?);
+                (key, value) = (write.key(*address, &self.group), entry::encode(*state, content).map_err(unencodable)?);
                 record = record.partition(address.log_partition).key(key.as_bytes()).payload(&value[..]);
             }
             Purpose::Tombstone { address, .. } => {
-                key = key_at(address);
+                key = write.key(*address, &self.group);
                 record = record.partition(address.log_partition).key(key.as_bytes());
             }
             Purpose::DeadLetter { cause, .. } => {

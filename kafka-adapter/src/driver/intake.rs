@@ -32,9 +32,7 @@ impl Driver {
             flow.messages = 0;
         }
         self.partitions.output.deliver(&mut flow, wall);
-        // A pause would be for nothing if there were no other partition to read.
-        let shares = self.partitions.iter().len() > 1;
-        let is_wanted = |partition: &Partition| partition.wants_records() && !(shares && partition.crowded);
+        let is_wanted = self.partitions.wanted();
         let has_room = flow.has_room() && !self.partitions.iter().all(Partition::is_restoring);
         if has_room {
             self.pauses.resume(&self.group, &self.partitions, is_wanted).map_err(client_error)?;

@@ -10,28 +10,18 @@ use super::assignment::client_error;
 use crate::reader::loader::Loader;
 use crate::reader::restore::Restore;
 
-/// Writes that may be unconfirmed, however small the buffer is.
-const MIN_UNCONFIRMED: usize = 1024;
-
 impl Driver {
     pub(super) fn write(&mut self, now: Instant, may_send: bool) -> Result<(), Error> {
-        for (write, offset) in self.writer.confirmed(now)? {
-            self.partitions.confirm(write, offset);
-        }
+        self.writer.confirm(now, &mut self.partitions)?;
         if may_send {
-            let mut writes = std::mem::take(&mut self.partitions.output.writes);
-            self.writer.send(now, &mut writes, |write| self.partitions.still_wants(write));
-            self.partitions.output.writes = writes;
+            self.writer.send(now, &mut self.partitions);
         }
         self.partitions.answer_flush();
         Ok(())
     }
 
-    /// Whether to take no more work, since each message may add a write.
     pub(super) fn is_congested(&self) -> bool {
-        // Writes that are left unsent mean that the producer's queue is full.
-        !self.partitions.output.writes.is_empty()
-            || self.writer.unconfirmed() >= self.link.limits.messages.max(MIN_UNCONFIRMED)
+        self.writer.outbox.is_congested(&self.partitions, self.link.limits.messages)
     }
 
     pub(super) fn load(&mut self) -> Result<(), Error> {
@@ -65,10 +55,8 @@ impl Driver {
             }
             self.restore = None;
         }
-        let wanted: Vec<_> =
-            self.partitions.iter().filter(|it| it.is_restoring()).map(|it| (it.epoch, it.start())).collect();
-        // This member's own late writes for partitions that it lost must be in the log that it reads.
-        if !wanted.is_empty() && self.writer.epochs_in_flight().all(|epoch| self.partitions.owns(epoch)) {
+        let wanted = self.writer.outbox.restorable(&self.partitions);
+        if !wanted.is_empty() {
             self.restore =
                 Some(Restore::start(Arc::clone(&self.plan), self.link.order, wanted, self.link.health.clone())?);
         }

@@ -24,6 +24,7 @@ use crate::reader::loader::Loader;
 use crate::reader::restore::Restore;
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
+use crate::state::lease::Lease;
 use crate::state::partition::{Commit, Mode, Partition};
 use crate::state::partitions::{LetGo, Partitions};
 use crate::writer::Writer;
@@ -33,10 +34,6 @@ const TICK: Duration = Duration::from_millis(100);
 const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 /// A commit in the background fails silently, so it is repeated this often.
 const RECOMMIT_INTERVAL: Duration = Duration::from_secs(5);
-/// A thread that has not run for this long may have been frozen, and the group may have moved on.
-const LEASE: Duration = Duration::from_secs(3);
-/// How long it then listens for that news, before any call starts or any copy is written.
-const DOUBT: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Driver {
     plan: Arc<Plan>,
@@ -54,8 +51,7 @@ pub(crate) struct Driver {
     close_by: Option<Instant>,
     /// Asks the cluster whether it is back.
     ping: Option<JoinHandle<()>>,
-    vouched: Instant,
-    doubts_until: Instant,
+    lease: Lease,
     committed: HashMap<Epoch, Commit>,
     last_poll: Instant,
     next_commit: Instant,
@@ -87,8 +83,7 @@ impl Driver {
             evicted: false,
             close_by: None,
             ping: None,
-            vouched: now,
-            doubts_until: now,
+            lease: Lease::new(now),
             committed: HashMap::default(),
             last_poll: now,
             next_commit: now,
@@ -104,7 +99,7 @@ impl Driver {
         while !self.link.is_abandoned() {
             let flow = self.link.exchange(&self.waker, &mut self.partitions.output.events, &mut commands);
             let (now, wall) = (Instant::now(), SystemTime::now());
-            let sure = self.vouch(now);
+            let sure = self.lease.renew(now, |lease| self.link.vouch(lease));
             for command in commands.drain(..) {
                 match self.partitions.obey(command, wall) {
                     Some(LetGo::Of(epochs)) => self.released(now, &epochs),
@@ -131,20 +126,6 @@ impl Driver {
             }
         }
         Ok(())
-    }
-
-    /// Says whether the partitions can be taken to be still this member's.
-    fn vouch(&mut self, now: Instant) -> bool {
-        if now >= self.vouched + TICK {
-            if now >= self.vouched + LEASE {
-                self.doubts_until = now + DOUBT;
-            }
-            self.vouched = now;
-            if now >= self.doubts_until {
-                self.link.vouch(LEASE);
-            }
-        }
-        now >= self.doubts_until
     }
 
     fn commit(&mut self, now: Instant) {

@@ -130,8 +130,7 @@ impl Worker {
         let (topic, partition) = (message.topic(), message.partition());
         let Some(sweep) = self.sweeps.get_mut(topic).and_then(|it| it.get_mut(&partition)) else { return Ok(()) };
         for load in sweep.reach(message.offset()) {
-            let record = message.key().zip(message.payload()).filter(|_| load.at.offset == message.offset());
-            let entry = record.and_then(|(key, value)| Entry::read(key, value, &load.route.source, &self.plan.group));
+            let entry = load.entry_in(message.offset(), message.key(), message.payload(), &self.plan.group);
             self.found.push((load, entry));
         }
         steer(reader, topic, partition, sweep)

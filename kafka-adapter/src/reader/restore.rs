@@ -16,10 +16,11 @@ use super::{RETRY_AFTER, Reader, TIMEOUT};
 use crate::clients::Quiet;
 use crate::offsets;
 use crate::settings::{Plan, Route};
-use crate::state::entry::{Key, Location};
+use crate::state::entry::Location;
 use crate::state::notes::Starts;
 use crate::state::partition::Start;
-use crate::state::scan::{self, Restored, Scan};
+use crate::state::reading::Reading;
+use crate::state::scan::Restored;
 use crate::topology::{self, Problem};
 
 const SUBJECT: &str = "retry log";
@@ -90,33 +91,12 @@ fn restore(reader: &Reader, plan: &Plan, order: Order, wanted: &[(Epoch, Start)]
         Err(Problem::Lasting(error)) => return Err(error.to_string()),
     };
     let describe = |error: KafkaError| format!("{}: {error}", route.retry);
-    let home = |number| scan::home(number, log_partitions);
-    let homes: BTreeSet<i32> = wanted.iter().map(|(_, start)| home(start.number)).chain([0]).collect();
-    let held = offsets::held(reader, &route.retry, homes).map_err(describe)?;
-    let held = |partition| held.get(&partition).cloned().unwrap_or_default();
-
-    let (mut scans, mut positions) = (BTreeMap::new(), Starts::new());
-    for (_, Start { number, notes, .. }) in wanted {
-        let starts = scan::starts(*number, home(*number), &notes.starts, held);
-        let scan = scans.entry(*number).or_insert(Scan::new(&route.source, *number, order, starts));
-        for (&partition, &start) in scan.starts().iter().filter(|&(&partition, &start)| start < held(partition).end) {
-            positions.entry(partition).and_modify(|lowest| *lowest = start.min(*lowest)).or_insert(start);
-        }
-    }
-    read_to_end(reader, route, &positions, |at, key, value| {
-        if let Some(key) = Key::parse(key, &route.source, &plan.group) {
-            scans.get_mut(&key.partition).into_iter().for_each(|scan| scan.read(at, key, value));
-        }
-    })?;
-
-    let with_entries = scans.iter().filter(|(_, scan)| !scan.is_empty()).map(|(&number, _)| number);
-    let source = offsets::held(reader, &route.source, with_entries).map_err(|error| error.to_string())?;
-    let finish = |&(epoch, Start { number, offset, .. }): &(Epoch, Start)| {
-        let (log, source) = ((home(number), held(home(number)).end), source.get(&number).cloned().unwrap_or_default());
-        let restored = scans.remove(&number)?.finish(log, offset, source);
-        Some(restored.map(|restored| (epoch, restored)).map_err(|problem| format!("in {}, {problem}", route.retry)))
-    };
-    Ok(wanted.iter().filter_map(finish).collect())
+    let look_up = |partitions| offsets::held(reader, &route.retry, partitions).map_err(describe);
+    let mut reading = Reading::new((&route.source, &plan.group), order, wanted, log_partitions, look_up)?;
+    read_to_end(reader, route, &reading.positions(), |at, key, value| reading.read(at, key, value))?;
+    let source = offsets::held(reader, &route.source, reading.with_entries()).map_err(|error| error.to_string())?;
+    let outcomes = reading.finish(&source);
+    Ok(outcomes.map(|outcome| outcome.map_err(|problem| format!("in {}, {problem}", route.retry))).collect())
 }
 
 fn read_to_end(

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use steadfast::adapter::{Cause, Delivery, Epoch, Event, Flow, Id, Parked, Receipt, Record, RetryState};
 
-use super::entry::{Address, Location};
+use super::entry::{Address, Entry, Key, Location};
 use super::scan::Stub;
 use super::spares::Spares;
 use crate::record::KafkaRecord;
@@ -24,12 +24,28 @@ pub(crate) enum Purpose {
     DeadLetter { id: Id, cause: Cause },
 }
 
+impl Write {
+    /// Its key in the retry topic.
+    pub fn key(&self, Address { unique, .. }: Address, group: &str) -> String {
+        let KafkaRecord { route, partition, content, .. } = &*self.record;
+        Key { partition: *partition, offset: content.offset, unique }.text(&route.source, group)
+    }
+}
+
 /// An entry to read back.
 pub(crate) struct Load {
     pub id: Id,
     pub epoch: Epoch,
     pub route: Arc<Route>,
     pub at: Location,
+}
+
+impl Load {
+    /// Its entry, if that is the record that the reader has come to.
+    pub fn entry_in(&self, offset: i64, key: Option<&[u8]>, value: Option<&[u8]>, group: &str) -> Option<Entry> {
+        let (key, value) = key.zip(value).filter(|_| self.at.offset == offset)?;
+        Entry::read(key, value, &self.route.source, group)
+    }
 }
 
 /// What waits for the engine to have room.

@@ -125,6 +125,10 @@ impl Partition {
         self.early.is_none() && self.ledger.is_empty() && self.log.as_ref().is_none_or(RetryLog::is_empty)
     }
 
+    pub(super) fn held_tombstones(&self) -> usize {
+        self.log.as_ref().map_or(0, RetryLog::held_tombstones)
+    }
+
     pub(super) fn restore(&mut self, Restored { home, passed, ahead }: Restored, seed: u64, output: &mut Output) {
         let live = passed.iter().chain(&ahead).map(|stub| Location::of_ticket(stub.ticket, self.number));
         self.log = home.map(|(home, end)| RetryLog::new(home, end, live, seed));

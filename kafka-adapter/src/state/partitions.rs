@@ -44,8 +44,15 @@ impl Partitions {
         self.owned.iter()
     }
 
-    pub fn owns(&self, epoch: Epoch) -> bool {
-        self.owned.binary_search_by_key(&epoch, |partition| partition.epoch).is_ok()
+    /// Says of a partition whether to fetch its records.
+    pub fn wanted(&self) -> impl Fn(&Partition) -> bool + Copy + use<> {
+        // A pause would be for nothing if there were no other partition to read.
+        let shares = self.owned.len() > 1;
+        move |partition| partition.wants_records() && !(shares && partition.crowded)
+    }
+
+    pub(super) fn held_tombstones(&self) -> usize {
+        self.owned.iter().map(Partition::held_tombstones).sum()
     }
 
     /// Nothing of it runs until it is restored.
@@ -124,14 +131,14 @@ impl Partitions {
     }
 
     /// Whether a write that has not been stored still matters. If not, it is written off.
-    pub fn still_wants(&mut self, write: &Write) -> bool {
+    pub(super) fn still_wants(&mut self, write: &Write) -> bool {
         // A tombstone is true whoever owns the partition, and a gap in them would break a key's order.
         let is_tombstone = matches!(write.purpose, Purpose::Tombstone { .. });
         find(&mut self.owned, write.record.epoch).map_or(is_tombstone, |partition| partition.still_wants(write))
     }
 
     /// The broker has stored a write at this offset.
-    pub fn confirm(&mut self, write: Write, offset: i64) {
+    pub(super) fn confirm(&mut self, write: Write, offset: i64) {
         if let Some(partition) = find(&mut self.owned, write.record.epoch) {
             partition.confirm(write, offset, &mut self.output);
         }

@@ -58,6 +58,10 @@ impl RetryLog {
         self.floors.is_empty() && self.is_flushed()
     }
 
+    pub fn held_tombstones(&self) -> usize {
+        self.held_tombstones.len()
+    }
+
     pub fn has(&self, record: &KafkaRecord) -> bool {
         self.entries.contains_key(&record.serial)
     }

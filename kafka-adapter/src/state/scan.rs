@@ -70,10 +70,6 @@ impl<'a> Scan<'a> {
         Self { origin, order, starts, stubs: Vec::new(), settled: 0, unreadable: HashMap::default() }
     }
 
-    pub fn starts(&self) -> &Starts {
-        &self.starts
-    }
-
     /// Takes a record of the log that belongs to this partition.
     pub fn read(&mut self, at: Location, key: Key, value: Option<&[u8]>) {
         // It is read for another partition's sake, and what ended it may not be.
