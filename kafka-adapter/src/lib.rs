@@ -22,6 +22,8 @@ mod offsets;
 mod reader;
 mod record;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod state;
 mod topology;
