@@ -26,6 +26,8 @@ mod properties;
 mod reader;
 mod record;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod state;
 mod subscription;
