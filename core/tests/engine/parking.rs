@@ -71,7 +71,7 @@ async fn a_parked_backlog_that_is_due_leaves_room_for_new_messages() {
         counted.fetch_add(usize::from(message.payload().starts_with(b"new")), SeqCst);
         Ok(())
     });
-    rig.until(secs(29)).await;
+    rig.until(secs(21)).await;
     assert_eq!(new.load(SeqCst), 100);
     rig.finish(running, secs(10)).await;
 }
