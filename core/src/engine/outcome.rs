@@ -84,6 +84,10 @@ impl<T: Clone> Engine<T> {
             }
             Outcome::Refused { reason, error } => {
                 let attempts = slot.attempts.spent().saturating_add(1).min(self.rules.retry.attempts);
+                // The dead letter may take long to store, and until then each crash would count against it.
+                if mark != Mark::None {
+                    self.unmark(id);
+                }
                 self.dead_letter(id, Cause { reason, attempts, error });
             }
             Outcome::Failed { reason, error, unavailable } => {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use rdkafka::consumer::CommitMode;
 use steadfast::Error;
 
 use super::Driver;
@@ -14,6 +15,12 @@ impl Driver {
     pub(super) fn write(&mut self, now: Instant, may_send: bool) -> Result<(), Error> {
         self.writer.confirm(now, &mut self.partitions)?;
         if may_send {
+            self.partitions.commit_past_killers(|it| {
+                let commit = (&*it.route, it.number, it.commit());
+                if let Err(error) = self.group.commit([commit].into_iter(), CommitMode::Sync) {
+                    tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
+                }
+            });
             self.writer.send(now, &mut self.partitions);
         }
         self.partitions.answer_flush();

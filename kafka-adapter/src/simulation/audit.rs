@@ -23,6 +23,7 @@ pub struct Fate {
     pub finished: bool,
     /// An operator moved the offset past it.
     pub skipped: bool,
+    pub marked_kills: u32,
     /// The calls that returned a failure: when each started, and the delay if it asked for one.
     pub failures: Vec<(Instant, Option<Duration>)>,
 }

@@ -128,7 +128,17 @@ impl Cluster {
         let lane = predecessor.map_or(index, |predecessor| self.audit.fates[predecessor].lane);
         let (offset, message, failures) = (content.offset, test_message(&content), Vec::new());
         self.audit.note(format_args!("m{index} is {partition}@{offset}, lane {lane}, {behaviour:?}"));
-        let fate = Fate { arrival, offset, message, lane, predecessor, finished: false, skipped: false, failures };
+        let fate = Fate {
+            arrival,
+            offset,
+            message,
+            lane,
+            predecessor,
+            finished: false,
+            skipped: false,
+            marked_kills: 0,
+            failures,
+        };
         self.audit.fates.push(fate);
         self.source[partition as usize].push(content);
     }
@@ -158,8 +168,8 @@ impl Cluster {
         if let Some(state) = state {
             let allowed = !in_place || old.is_some() || self.audit.is_excused(message);
             self.audit.ensure(allowed, format_args!("m{message} got an entry from a member that retries in place"));
-            let mut entry = LiveEntry { at, state, late, marked_by: None };
-            entry.marked_by = (entry.deaths() > old.map_or(0, |old| old.deaths())).then_some(process);
+            let mut entry = LiveEntry { at, state, late, writer: process, is_mark: false };
+            entry.is_mark = entry.deaths() > old.map_or(0, |old| old.deaths());
             self.log.live.insert((message, key), entry);
         } else {
             self.audit.reach_if(in_place, Rare::EntryFinishedInPlace);

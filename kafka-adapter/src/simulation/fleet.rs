@@ -34,7 +34,7 @@ pub struct Process {
     pub alive: bool,
     /// The writes and commits that it has left to live.
     pub fuse: Option<u32>,
-    pub frozen_until: Instant,
+    pub frozen_until: Option<Instant>,
     pub was_evicted: bool,
     /// It gave a partition up with writes unstored, so it may have left a mark behind.
     pub was_interrupted: bool,
@@ -94,7 +94,7 @@ impl Cluster {
             mode,
             alive: true,
             fuse: None,
-            frozen_until: Instant::now(),
+            frozen_until: None,
             was_evicted: false,
             was_interrupted: false,
             is_drained: false,

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::time::Duration;
 
 use steadfast::{Failure, Message};
 use tokio::time::{Instant, sleep};
@@ -55,7 +56,9 @@ impl Cluster {
         audit.ensure(overtaken.is_none(), format_args!("key order: m{message} overtook {overtaken:?}"));
         if !audit.is_excused(message) {
             for entry in self.log.entries_of(message) {
-                let early = entry.state.waiting(now).delay;
+                // An adapter that was frozen dates the wait from its waking, and only its own engine knows better.
+                let knows_better = entry.writer == process && caller.frozen_until.is_some();
+                let early = if knows_better { Duration::ZERO } else { entry.state.waiting(now).delay };
                 audit.ensure(
                     early.is_zero(),
                     format_args!("on time: m{message} ran {early:?} before its entry was due"),
@@ -100,10 +103,18 @@ impl Cluster {
     fn strike(&mut self, process: usize, killer: usize) {
         self.audit.note(format_args!("m{killer} kills p{process}"));
         for (&(message, _), entry) in &self.log.live {
-            let blamed = message != killer && entry.marked_by == Some(process) && entry.deaths() > 1;
+            let blamed = message != killer && entry.is_mark && entry.writer == process && entry.deaths() > 1;
             let fair = !blamed || self.fleet.processes[process].was_interrupted || self.audit.is_excused(message);
             self.audit.ensure(fair, format_args!("m{message} is blamed again, for a crash that m{killer} caused"));
         }
+        let audit = &mut self.audit;
+        audit.fates[killer].marked_kills += u32::from(self.log.entries_of(killer).any(|entry| entry.is_mark));
+        let may_start_over = audit.ran_in_place
+            || audit.is_excused(killer)
+            || audit.reached.contains(&Rare::ResetBack)
+            || !self.plan.settings.outage.is_empty();
+        let found_in_time = may_start_over || audit.fates[killer].marked_kills <= 3;
+        audit.ensure(found_in_time, format_args!("m{killer} still kills after three marked calls"));
         self.kill(process);
     }
 }

@@ -33,8 +33,9 @@ pub struct LiveEntry {
     pub state: RetryState,
     /// Another member had taken its partition over by the time that it was stored.
     pub late: bool,
-    /// The process whose death it would be blamed for.
-    pub marked_by: Option<usize>,
+    pub writer: usize,
+    /// It will be blamed if its writer dies now.
+    pub is_mark: bool,
 }
 
 impl LiveEntry {

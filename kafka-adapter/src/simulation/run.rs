@@ -90,7 +90,7 @@ impl Cluster {
                 self.fleet.in_seat(seat).into_iter().for_each(|process| process.fuse = Some(writes));
             }
             Mishap::Freeze(seat, length) => {
-                self.fleet.in_seat(seat).into_iter().for_each(|process| process.frozen_until = now + length);
+                self.fleet.in_seat(seat).into_iter().for_each(|process| process.frozen_until = Some(now + length));
             }
             Mishap::Stall(target, length) => self.stalls.push((target, now + length)),
             Mishap::Refuse(target, length) => self.refusals.push((target, now + length)),

@@ -20,8 +20,8 @@ impl Floors {
         Self { home, end, live: BTreeMap::new() }
     }
 
-    pub fn home(&self) -> i32 {
-        self.home
+    pub fn end(&self) -> Location {
+        Location { log_partition: self.home, offset: self.end }
     }
 
     pub fn is_empty(&self) -> bool {

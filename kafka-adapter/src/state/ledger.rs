@@ -68,7 +68,16 @@ impl<T> Ledger<T> {
 
     /// The open records that keep the commit from passing a finished one.
     pub fn stragglers(&self) -> impl Iterator<Item = &T> {
-        self.open.range(..(self.highest_finished, 0)).map(|(_, record)| record)
+        self.open_below(self.highest_finished)
+    }
+
+    pub fn open_below(&self, offset: i64) -> impl Iterator<Item = &T> {
+        self.open.range(..(offset, 0)).map(|(_, record)| record)
+    }
+
+    /// Whether the commit passes an offset, or else all that has been read.
+    pub fn passes(&self, offset: i64) -> bool {
+        self.position() >= self.next.min(offset.saturating_add(1))
     }
 }
 

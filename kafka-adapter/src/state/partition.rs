@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use steadfast::adapter::{Cause, Epoch, Event, Id, Receipt, RetryState};
+use steadfast::adapter::{Cause, Epoch, Event, Id, Reason, Receipt, RetryState};
 
 use super::entry::{Entry, Location};
 use super::ledger::Ledger;
@@ -59,6 +59,9 @@ pub(crate) struct Partition {
     last_read: Option<(i64, Option<i64>, Option<usize>)>,
     serials: u64,
     dead_letters: usize,
+    /// The dead letters of records that kill the process, which wait for a commit to pass them. Otherwise the next
+    /// killer's crash would bring them back from the source with a clean record.
+    killers: Vec<Write>,
 }
 
 impl Partition {
@@ -78,6 +81,7 @@ impl Partition {
             last_read: None,
             serials: 0,
             dead_letters: 0,
+            killers: Vec::new(),
         }
     }
 
@@ -216,16 +220,28 @@ impl Partition {
 
     pub(super) fn dead_letter(&mut self, id: Id, record: Arc<KafkaRecord>, cause: Cause, output: &mut Output) {
         self.dead_letters += 1;
-        output.writes.push_back(Write { record, purpose: Purpose::DeadLetter { id, cause } });
+        let (is_killer, offset) = (cause.reason == Reason::Crash, record.content.offset);
+        let write = Write { record, purpose: Purpose::DeadLetter { id, cause } };
+        match self.log.as_mut().filter(|_| is_killer && self.mode != Mode::InPlace) {
+            Some(log) => {
+                log.put_missing(self.ledger.open_below(offset), output);
+                self.killers.push(write);
+            }
+            None => output.writes.push_back(write),
+        }
+    }
+
+    pub(super) fn commit_past_killers(&mut self, commit: impl FnOnce(&Self), output: &mut Output) {
+        if !self.killers.is_empty() && self.killers.iter().all(|it| self.ledger.passes(it.record.content.offset)) {
+            commit(self);
+            output.writes.extend(self.killers.drain(..));
+        }
     }
 
     /// Stores what is unfinished below a finished record, so that a plain offset makes the next owner repeat nothing.
     pub(super) fn hand_over(&mut self, output: &mut Output) {
-        let Some(log) = self.log.as_mut().filter(|_| self.mode != Mode::InPlace) else { return };
-        for record in self.ledger.stragglers() {
-            if !log.has(record) {
-                log.put(Arc::clone(record), RetryState::default(), None, output);
-            }
+        if let Some(log) = self.log.as_mut().filter(|_| self.mode != Mode::InPlace) {
+            log.put_missing(self.ledger.stragglers(), output);
         }
     }
 

@@ -144,6 +144,11 @@ impl Partitions {
         }
     }
 
+    /// `commit` must wait for the broker's answer. If it fails, a killer may cost a few more crashes.
+    pub fn commit_past_killers(&mut self, mut commit: impl FnMut(&Partition)) {
+        self.owned.iter_mut().for_each(|partition| partition.commit_past_killers(&mut commit, &mut self.output));
+    }
+
     pub fn answer_flush(&mut self) {
         if self.flush_wanted && self.owned.iter().all(Partition::is_log_flushed) {
             self.flush_wanted = false;

@@ -28,8 +28,8 @@ struct Entry {
     address: Address,
     /// Of the newest put. It is past that once the entry has ended.
     version: u64,
-    /// Its newest put that is confirmed.
-    at: Option<Location>,
+    /// Its newest put that is confirmed, or until then a place that its first cannot be below.
+    at: Location,
 }
 
 impl RetryLog {
@@ -55,7 +55,7 @@ impl RetryLog {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.floors.is_empty() && self.is_flushed()
+        self.floors.is_empty() && self.entries.is_empty() && self.is_flushed()
     }
 
     pub fn held_tombstones(&self) -> usize {
@@ -68,7 +68,7 @@ impl RetryLog {
 
     pub fn loaded(&mut self, record: &KafkaRecord, at: Location, unique: u64) {
         let address = Address { log_partition: at.log_partition, unique };
-        self.entries.insert(record.serial, Entry { address, version: 0, at: Some(at) });
+        self.entries.insert(record.serial, Entry { address, version: 0, at });
     }
 
     pub fn parked(&mut self, record: &KafkaRecord) {
@@ -77,13 +77,24 @@ impl RetryLog {
 
     pub fn put(&mut self, record: Arc<KafkaRecord>, state: RetryState, receipt: Option<Receipt>, output: &mut Output) {
         let entry = self.entries.entry(record.serial).or_insert_with(|| {
-            let address = Address { log_partition: self.floors.home(), unique: self.unique.u64(..) };
-            Entry { address, version: 0, at: None }
+            // A put that is reported as failed may have been stored, and the notes must not hide it.
+            let at = self.floors.end();
+            self.floors.add(at);
+            Entry { address: Address { log_partition: at.log_partition, unique: self.unique.u64(..) }, version: 0, at }
         });
         entry.version += 1;
         self.unconfirmed += 1;
         let purpose = Purpose::Put { address: entry.address, state, version: entry.version, receipt };
         output.writes.push_back(Write { record, purpose });
+    }
+
+    /// Stores those of these records that have no entry.
+    pub fn put_missing<'a>(&mut self, records: impl Iterator<Item = &'a Arc<KafkaRecord>>, output: &mut Output) {
+        for record in records {
+            if !self.has(record) {
+                self.put(Arc::clone(record), RetryState::default(), None, output);
+            }
+        }
     }
 
     pub fn end(&mut self, record: &KafkaRecord, barrier: u64, output: &mut Output) {
@@ -112,18 +123,16 @@ impl RetryLog {
         self.floors.wrote(at);
         if let Some(entry) = self.entries.get_mut(&record.serial) {
             self.floors.add(at);
-            entry.at.replace(at).into_iter().for_each(|old| self.floors.remove(old));
+            self.floors.remove(std::mem::replace(&mut entry.at, at));
         }
     }
 
     pub fn confirm_tombstone(&mut self, record: &KafkaRecord, at: Location, output: &mut Output) {
         self.unconfirmed -= 1;
         self.floors.wrote(at);
-        self.entries
-            .remove(&record.serial)
-            .and_then(|entry| entry.at)
-            .into_iter()
-            .for_each(|at| self.floors.remove(at));
+        if let Some(entry) = self.entries.remove(&record.serial) {
+            self.floors.remove(entry.at);
+        }
         self.sent_tombstones.1 -= 1;
         self.send_tombstones(output);
     }

@@ -19,6 +19,9 @@ impl Member {
                 None => self.outbox.failed(now, number, write),
             }
         }
+        if may_send {
+            self.partitions.commit_past_killers(|it| cluster.commit(self.process, it.number, it.commit()));
+        }
         while may_send && let Some((number, write)) = self.outbox.next(now, &mut self.partitions) {
             if self.producer.is_full(cluster) {
                 cluster.audit.reach(Rare::ProducerFull);

@@ -105,8 +105,8 @@ impl Source for Simulated {
         loop {
             // Only the adapter freezes. The engine carries on while its lease lasts, which is the worse case.
             let frozen_until = cluster.lock().fleet.processes[process].frozen_until;
-            if frozen_until > Instant::now() {
-                sleep_until(frozen_until).await;
+            if let Some(thaw) = frozen_until.filter(|&thaw| thaw > Instant::now()) {
+                sleep_until(thaw).await;
             } else if !member.turn(&mut cluster.lock(), &waker) {
                 return Ok(());
             } else if member.partitions.output.events.is_empty() {
