@@ -14,6 +14,7 @@ use steadfast::Error;
 use steadfast::adapter::{Cause, HEADER_PREFIX, Health, Record};
 
 use crate::clients::{Quiet, config_error};
+use crate::keyring::Enrolled;
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
 use crate::state::entry;
@@ -27,7 +28,7 @@ const SUBJECT: &str = "copies";
 type Receipts = Arc<Mutex<Vec<(usize, Result<i64, KafkaError>)>>>;
 
 pub(crate) struct Writer {
-    producer: ThreadedProducer<Reporter>,
+    producer: Enrolled<ThreadedProducer<Reporter>>,
     consumer: String,
     group: String,
     health: Health,

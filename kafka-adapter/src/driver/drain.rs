@@ -18,7 +18,7 @@ impl Driver {
             return false;
         }
         self.next_drain_check = now + CHECK_INTERVAL;
-        let holds_all = self.plan.routes.iter().all(|route| {
+        let holds_all = self.plan.routes().iter().all(|route| {
             let held = self.partitions.iter().filter(|partition| partition.route.source == route.source).count();
             let shape = topology::shape(self.group.consumer.client(), &route.source);
             matches!(shape, Ok(Some(shape)) if usize::try_from(shape.partitions) == Ok(held))

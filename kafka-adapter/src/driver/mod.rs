@@ -63,7 +63,7 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Group, writer: Writer) -> Self {
+    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Arc<Group>, writer: Writer) -> Self {
         let mode = match (plan.drain, plan.in_place) {
             (true, _) => Mode::Drain,
             (false, true) => Mode::InPlace,
@@ -89,7 +89,7 @@ impl Driver {
             next_commit: now,
             next_recommit: now,
             next_drain_check: now,
-            group: Arc::new(group),
+            group,
             writer,
         }
     }
@@ -116,7 +116,9 @@ impl Driver {
                     return self.close().and_then(|()| self.unfinished_drain());
                 }
             } else if self.is_drained(now) {
-                return self.close();
+                return self
+                    .close()
+                    .inspect(|()| tracing::info!(consumer = self.link.consumer, "nothing waits any more"));
             } else {
                 self.take_records(now, wall, flow)?;
                 self.commit(now);

@@ -40,7 +40,8 @@ impl Restore {
             let reader = plan.log_reader_config().create_with_context(Quiet).map_err(|error| error.to_string());
             let mut problem = None;
             for wanted in by_topic.values() {
-                let restored = reader.as_ref().map_err(String::clone).and_then(|it| restore(it, &plan, order, wanted));
+                let restored =
+                    reader.as_deref().map_err(String::clone).and_then(|it| restore(it, &plan, order, wanted));
                 for result in restored.unwrap_or_else(|error| vec![Err(error)]) {
                     match result {
                         Ok(restored) => drop(sender.send(restored)),

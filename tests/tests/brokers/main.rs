@@ -3,5 +3,8 @@
 mod amqp;
 mod conformance;
 mod kafka;
+mod kafka_adoption;
+mod kafka_clusters;
+mod kafka_scale;
 mod proxy;
 mod scene;
