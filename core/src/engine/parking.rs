@@ -34,6 +34,8 @@ pub(super) struct Parking {
     heads: BinaryHeap<Reverse<(Time, u32)>>,
     /// Parked messages behind one that is being read back. The order of arrival is their order in storage.
     followers: BinaryHeap<Reverse<Id>>,
+    /// The head that was last read back past the buffer's bound.
+    overdraft: Option<Id>,
     /// The shared jitter, and how many more failures it serves.
     roll: (f64, u32),
 }
@@ -200,11 +202,15 @@ impl<T: Clone> Engine<T> {
     pub(super) fn recall(&mut self, now: Time) {
         let due_within = |parking: &Parking, lead| parking.heads.peek().is_some_and(|head| head.0.0 <= now + lead);
         if due_within(&self.parking, LEAD) {
-            while self.has_room_to_recall(2)
+            while (self.has_room_to_recall(2) || self.may_overdraw())
                 && due_within(&self.parking, LEAD * 2)
                 && let Some(Reverse((_, index))) = self.parking.heads.pop()
             {
-                self.slots.at(index).into_iter().for_each(|id| self.load(now, id));
+                let Some(id) = self.slots.at(index) else { continue };
+                self.load(now, id);
+                if self.slots.usage().held.reaches(self.buffer()) {
+                    self.parking.overdraft = Some(id);
+                }
             }
         }
         while !self.parking.followers.is_empty()
@@ -223,9 +229,15 @@ impl<T: Clone> Engine<T> {
 
     fn has_room_to_recall(&self, parts: usize) -> bool {
         let usage = self.slots.usage();
-        // One large message can fill the buffer, and be waiting for the very one that is to be read.
-        let stuck = usage.recalled.messages == 0 && usage.held.messages < self.rules.limits.messages;
-        stuck || !(usage.recalled.reaches(self.buffer().part(parts)) || usage.held.reaches(self.buffer()))
+        !(usage.recalled.reaches(self.buffer().part(parts)) || usage.held.reaches(self.buffer()))
+    }
+
+    /// One large message can fill the buffer, and be waiting for the very head that is to be read. So one head at a
+    /// time may pass the bound in bytes.
+    fn may_overdraw(&self) -> bool {
+        let usage = self.slots.usage();
+        let is_repaid = self.parking.overdraft.is_none_or(|id| self.slots.get(id).is_none());
+        is_repaid && usage.recalled.messages == 0 && usage.held.messages < self.rules.limits.messages
     }
 
     fn load(&mut self, now: Time, id: Id) {

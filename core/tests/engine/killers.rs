@@ -1,10 +1,12 @@
 //! A message that kills the process is found, and no other is blamed.
 
 use std::sync::Arc;
+use std::task::Waker;
 
+use steadfast::adapter::{Attempts, Command, Delivery, Event, Link, Profile, Record, Source, WaitsIn};
 use steadfast::testing::guarantees;
-use steadfast::{Downstream, Reason};
-use tokio::sync::Notify;
+use steadfast::{Consumer, Downstream, Error, Failure, Header, Origin, Reason};
+use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
 
 use crate::rig::*;
@@ -75,4 +77,65 @@ async fn calls_that_graceful_stops_cut_off_are_not_suspects() {
         if round < 3 { running.crash().await } else { drop(running.stop().await) }
     }
     assert_eq!(rig.finish(start(), secs(20)).await.dead_letters, []);
+}
+
+/// Delivers one message after two crashes, and reports the state last stored for it when its dead letter is asked for.
+struct AfterCrashes(oneshot::Sender<Attempts>);
+
+struct Blank;
+
+impl Record for Blank {
+    fn payload(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn key(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn headers(&self) -> Vec<Header<'_>> {
+        Vec::new()
+    }
+
+    fn origin(&self) -> Origin<'_> {
+        Origin { source: "blank", partition: None, offset: None }
+    }
+
+    fn size(&self) -> usize {
+        0
+    }
+}
+
+impl Source for AfterCrashes {
+    type Record = Blank;
+
+    fn profile(&self, _: &str) -> Result<Profile, Error> {
+        Ok(Profile { waiting: WaitsIn::Engine, wake_on_ack: false, seed: Some(0) })
+    }
+
+    async fn run(self, link: Link<Blank>) -> Result<(), Error> {
+        let delivery = Delivery { record: Arc::new(Blank), epoch: 1, waiting: None };
+        let (mut events, mut commands) = (vec![Event::Crashes(2), Event::Delivered(delivery)], Vec::new());
+        let mut stored = None;
+        loop {
+            link.exchange(Waker::noop(), &mut events, &mut commands);
+            for command in commands.drain(..) {
+                if let Command::Checkpoint(receipt, _, waiting) = command {
+                    stored = Some(waiting.attempts);
+                    events.push(Event::Checkpointed(receipt, 0));
+                } else if let Command::DeadLetter(..) = command {
+                    self.0.send(stored.unwrap()).unwrap();
+                    return Ok(());
+                }
+            }
+            sleep(ms(1)).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejected_message_loses_its_mark_without_waiting_for_its_dead_letter() {
+    let (report, stored) = oneshot::channel();
+    let _running = Running::new(Consumer::new("c", AfterCrashes(report)).raw(async |_| Err(Failure::reject("no"))));
+    assert_eq!(stored.await.unwrap(), Attempts::default());
 }

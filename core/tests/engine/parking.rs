@@ -85,3 +85,19 @@ async fn poison_that_fills_the_buffer_steps_aside_for_a_healthy_probe() {
     rig.until(secs(120)).await;
     assert_eq!(running.stats().succeeded, 50);
 }
+
+#[tokio::test(start_paused = true)]
+async fn reading_back_what_cannot_be_parked_again_keeps_to_the_bound_in_bytes() {
+    let rig = Rig::new(Mode::Keyed);
+    (0..20).for_each(|n| rig.publish(TestMessage::new(n.to_string()).header("padding", [0; 600])));
+    let running = rig.start(rig.consumer(), async |_| Err(Failure::retry_after(secs(1))));
+    sleep(ms(500)).await;
+    running.stop().await.unwrap();
+    let (buffer, began) = (Buffer::default().bytes(1024), rig.began);
+    let running = rig.start(rig.consumer().buffer(buffer), move |_| async move {
+        if began.elapsed() < secs(10) { Err(Failure::retry_after(secs(1))) } else { Ok(()) }
+    });
+    rig.until(secs(9)).await;
+    guarantees::bounded(&[running.stats()], buffer, 2 * 610).unwrap();
+    rig.finish(running, secs(10)).await;
+}

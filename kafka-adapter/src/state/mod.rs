@@ -14,3 +14,5 @@ mod retry_log;
 pub(crate) mod scan;
 mod spares;
 pub(crate) mod sweep;
+#[cfg(test)]
+mod tests;
