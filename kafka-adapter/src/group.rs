@@ -39,6 +39,7 @@ pub(crate) struct Listener {
 
 pub(crate) struct Group {
     pub consumer: Enrolled<BaseConsumer<Listener>>,
+    is_static: bool,
 }
 
 impl Group {
@@ -46,7 +47,8 @@ impl Group {
     pub fn new(plan: &Plan) -> Result<Self, Error> {
         let driver = thread::current();
         let wake = |consumer: &mut BaseConsumer<_>| consumer.set_nonempty_callback(move || driver.unpark());
-        Ok(Self { consumer: plan.consumer_config().create_prepared(Listener::default(), wake).map_err(config_error)? })
+        let consumer = plan.consumer_config().create_prepared(Listener::default(), wake).map_err(config_error)?;
+        Ok(Self { consumer, is_static: plan.properties.get("group.instance.id").is_some() })
     }
 
     pub fn take_rebalance(&self) -> Option<Rebalance> {
@@ -132,6 +134,10 @@ impl Drop for Group {
         self.consumer.context().leaving.store(true, Ordering::Relaxed);
         if let Some(rebalance) = self.take_rebalance() {
             let _ = self.answer(&rebalance, &[]);
+        }
+        // Without partitions, a cooperative member would close without leaving, and the group would wait for it.
+        if !self.is_static && self.consumer.assignment().is_ok_and(|partitions| partitions.count() == 0) {
+            self.consumer.unsubscribe();
         }
     }
 }

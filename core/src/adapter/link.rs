@@ -88,6 +88,7 @@ struct Mail<R> {
     engine: Option<Waker>,
     adapter: Option<Waker>,
     vouched_until: Time,
+    wants_more_time: bool,
     abandoned: bool,
 }
 
@@ -119,6 +120,7 @@ impl<R: Record> Link<R> {
             engine: None,
             adapter: None,
             vouched_until: Time(u64::MAX),
+            wants_more_time: false,
             abandoned: false,
         }));
         let worthwhile_room = WORTHWHILE_ROOM.min(limits.messages / 8);
@@ -170,6 +172,11 @@ impl<R: Record> Link<R> {
         mail.engine.take_if(|_| lapsed).into_iter().for_each(Waker::wake);
     }
 
+    /// Asks that closing may also take whatever the calls have left of their grace, since the broker is there.
+    pub fn ask_for_time(&self) {
+        self.mail.lock().wants_more_time = true;
+    }
+
     /// Whether the engine is gone. An adapter with a thread of its own must then end it.
     pub fn is_abandoned(&self) -> bool {
         self.mail.lock().abandoned
@@ -185,6 +192,10 @@ impl<R> EngineEnd<R> {
         mail.in_transit = (0, 0);
         mail.engine.get_or_insert_with(|| waker.clone());
         mail.vouched_until
+    }
+
+    pub fn wants_more_time(&self) -> bool {
+        self.mail.lock().wants_more_time
     }
 
     pub fn send(&self, commands: &mut Vec<Command<Arc<R>>>, flow: Flow, idle: bool) {

@@ -75,16 +75,19 @@ pub(super) async fn run<S: Source>(
     });
     let mut adapter = JoinSet::new();
     adapter.spawn(source.run(link));
-    let mut stopping = false;
+    let mut grace_ends = None;
     poll_fn(|cx| {
         if let Poll::Ready(ended) = adapter.poll_join_next(cx) {
             return Poll::Ready(joined(ended));
         }
         let mut driver = driver.lock();
         let now = Time::now();
-        if !stopping && Pin::new(&mut stop).poll(cx).is_ready() {
-            stopping = true;
+        if grace_ends.is_none() && Pin::new(&mut stop).poll(cx).is_ready() {
+            grace_ends = Some(now + settings.grace);
             driver.stop(now);
+        }
+        if driver.close_by.is_some_and(|deadline| deadline <= now) && driver.link.wants_more_time() {
+            driver.close_by = driver.close_by.max(grace_ends.map(|end| end + CLOSE_TIMEOUT));
         }
         driver.turn(now);
         driver.workers.summon();

@@ -10,14 +10,14 @@ use steadfast::adapter::{CLOSE_TIMEOUT, Epoch};
 use super::Driver;
 use crate::group::Rebalance;
 use crate::state::partition::Partition;
-use crate::topology::Problem;
+use crate::topology::{self, Problem};
 
 /// How long a rebalance waits for the last copies. Without them the commit is lower, and some work is repeated.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a stop keeps back for its commit.
 const COMMIT_TIME: Duration = Duration::from_millis(1500);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
-const MEMBERSHIP: &str = "group";
+pub(super) const MEMBERSHIP: &str = "group";
 const EVICTED: &str = "lost its place in the group, so work since the last commit runs again; rejoining. \
                        Check that the cluster is reachable";
 
@@ -142,6 +142,11 @@ impl Driver {
     }
 
     pub(super) fn close(&mut self) -> Result<(), Error> {
+        // A commit queues behind a request to join, which the group's slowest member may hold up.
+        let reaches = |it: &Partition| topology::shape(self.group.consumer.client(), &it.route.source).is_ok();
+        if self.partitions.iter().next().is_some_and(reaches) {
+            self.link.ask_for_time();
+        }
         match self.commit_last(|_| true) {
             Ok(()) if !self.evicted && self.partitions.iter().all(Partition::is_flushed) => Ok(()),
             Ok(()) => Err(Error::Unconfirmed(CLOSE_TIMEOUT)),

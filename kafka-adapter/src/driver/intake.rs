@@ -11,7 +11,7 @@ use steadfast::Error;
 use steadfast::adapter::{Flow, Intake};
 
 use super::Driver;
-use super::assignment::client_error;
+use super::assignment::{MEMBERSHIP, client_error};
 use crate::record::Content;
 use crate::source::{CONNECTION, failed, spawn, unreachable};
 use crate::state::partition::Partition;
@@ -85,9 +85,15 @@ impl Driver {
         if let Some((code, reason)) = self.group.consumer.client().fatal_error() {
             return Err(failed(&self.plan, code, &reason));
         }
-        // One broker of several going away is routine.
-        if error.rdkafka_error_code() == Some(RDKafkaErrorCode::BrokerTransportFailure) {
-            return Ok(());
+        match error.rdkafka_error_code() {
+            // One broker of several going away is routine.
+            Some(RDKafkaErrorCode::BrokerTransportFailure) => return Ok(()),
+            // The cluster answers all the while, so only an assignment shows that these have passed.
+            Some(RDKafkaErrorCode::InconsistentGroupProtocol | RDKafkaErrorCode::GroupAuthorizationFailed) => {
+                self.link.health.problem(MEMBERSHIP, unreachable(&self.plan, &self.group, &error.to_string()));
+                return Ok(());
+            }
+            _ => {}
         }
         if self.ping.as_ref().is_none_or(JoinHandle::is_finished) {
             self.link.health.problem(CONNECTION, unreachable(&self.plan, &self.group, &error.to_string()));

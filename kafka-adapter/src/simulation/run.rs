@@ -78,7 +78,11 @@ impl Cluster {
         }
         match mishap {
             Mishap::Rebalance => self.group.rebalance(&mut self.rng),
-            Mishap::GrowLog if self.log.partitions() > 0 => self.log.grow_to(self.plan.settings.partitions),
+            Mishap::GrowLog if self.log.partitions() > 0 => {
+                self.log.grow_to(self.plan.settings.partitions);
+                // Only a new owner notices.
+                self.group.rebalance(&mut self.rng);
+            }
             Mishap::Drain if *procedure == Procedure::Supervising => *procedure = Procedure::StoppingToDrain,
             Mishap::Reset if *procedure == Procedure::Supervising => *procedure = Procedure::StoppingToReset,
             Mishap::GrowLog | Mishap::Drain | Mishap::Reset => {}

@@ -5,6 +5,7 @@ mod conformance;
 mod kafka;
 mod kafka_adoption;
 mod kafka_clusters;
+mod kafka_leaving;
 mod kafka_scale;
 mod proxy;
 mod scene;
