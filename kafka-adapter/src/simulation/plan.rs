@@ -139,7 +139,8 @@ impl Settings {
         let weather =
             pick(rng, &[Weather::Graceful, Weather::Crashes, Weather::Crashes, Weather::Storm, Weather::Storm]);
         let modes = pick(rng, &[&[Log][..], &[Log], &[Log, Log, Drain], &[Log, InPlace, InPlace, Drain]]);
-        let (partitions, seats) = (rng.i32(1..=4), rng.usize(1..=3));
+        // A write is late only if there is another member to take over.
+        let (partitions, seats) = (rng.i32(1..=4), rng.usize(1 + usize::from(weather == Weather::Storm)..=3));
         let (messages, bytes) = pick(rng, &[(1, 0), (2, 0), (7, 0), (16, 0), (40, 0), (1000, 0), (1000, 1024)]);
         let buffer = Buffer::default().messages(messages).parked(pick(rng, &[0, 3, 1000, 1000]));
         let (attempts, breaker, outage_starts) = (pick(rng, &[2, 3, 4]), rng.u8(..4) == 0, moment(rng) / 2);
@@ -148,7 +149,7 @@ impl Settings {
         Self {
             weather,
             partitions,
-            log_partitions: pick(rng, &[1, partitions.min(2), partitions]),
+            log_partitions: pick(rng, &[1, 1, partitions.min(2), partitions]),
             seats: (0..seats).map(|_| pick(rng, modes)).collect(),
             order: pick(rng, &[Order::Key, Order::Key, Order::Key, Order::Partition, Order::None]),
             concurrency: pick(rng, &[1, 4, 64]),
@@ -161,7 +162,7 @@ impl Settings {
             outage: outage_starts..outage_starts + outage,
             network: Network {
                 eager: rng.bool(),
-                session: secs(pick(rng, &[1, 4])),
+                session: secs(pick(rng, &[1, 1, 4])),
                 commit_interval: ms(pick(rng, &[0, 200, 200, 3000])),
                 latency_ms: pick(rng, &[2, 40, 400]),
                 errors: pick(rng, &[0.0, 0.03, 0.15]),
@@ -184,13 +185,14 @@ fn mishaps(rng: &mut Rng, weather: Weather, partitions: i32, seats: usize, modes
         let any_log = Target::Log(rng.i32(0..partitions));
         let target = pick(rng, &[Target::Log(0), any_log, Target::DeadLetters]);
         let crash = Crash(restart, pick(rng, &[0, 1, 2, 3, 5, 9, 20]));
-        let (rarely, freeze) = (pick(rng, &[Drain, GrowLog, GrowLog]), Freeze(seat, length));
+        let (rarely, freeze) =
+            (pick(rng, &[Drain, GrowLog, GrowLog]), Freeze(seat, ms(pick(rng, &[2500, 5000, 9000]))));
         let mut options = vec![Rebalance, Stop(restart), rarely];
         if weather >= Weather::Crashes {
             options.extend([crash, crash, crash, Stall(target, length), Refuse(target, length), SpoilNotes]);
         }
         if weather >= Weather::Storm {
-            options.extend([freeze, freeze, freeze, freeze, Reset]);
+            options.extend([freeze, freeze, freeze, freeze, freeze, freeze, Reset]);
         }
         mishaps.push((moment(rng), pick(rng, &options)));
     }

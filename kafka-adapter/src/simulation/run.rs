@@ -78,7 +78,11 @@ impl Cluster {
         }
         match mishap {
             Mishap::Rebalance => self.group.rebalance(&mut self.rng),
-            Mishap::GrowLog if self.log.partitions() > 0 => self.log.grow_to(self.plan.settings.partitions),
+            Mishap::GrowLog if self.log.partitions() > 0 => {
+                self.log.grow_to(self.plan.settings.partitions);
+                // Only a new owner notices.
+                self.group.rebalance(&mut self.rng);
+            }
             Mishap::Drain if *procedure == Procedure::Supervising => *procedure = Procedure::StoppingToDrain,
             Mishap::Reset if *procedure == Procedure::Supervising => *procedure = Procedure::StoppingToReset,
             Mishap::GrowLog | Mishap::Drain | Mishap::Reset => {}
@@ -90,7 +94,7 @@ impl Cluster {
                 self.fleet.in_seat(seat).into_iter().for_each(|process| process.fuse = Some(writes));
             }
             Mishap::Freeze(seat, length) => {
-                self.fleet.in_seat(seat).into_iter().for_each(|process| process.frozen_until = now + length);
+                self.fleet.in_seat(seat).into_iter().for_each(|process| process.frozen_until = Some(now + length));
             }
             Mishap::Stall(target, length) => self.stalls.push((target, now + length)),
             Mishap::Refuse(target, length) => self.refusals.push((target, now + length)),
