@@ -9,7 +9,7 @@ use crate::policy::breaker::{Admits, Circuit};
 use crate::time::Time;
 
 /// Runnable messages to keep in hand, at least.
-const READ_AHEAD: usize = 2048;
+pub(super) const READ_AHEAD: usize = 2048;
 /// How many messages further to look before each probe, in case all those in hand are bad.
 const LOOK_AHEAD: usize = 1024;
 /// How long before a probe the looking starts.

@@ -198,7 +198,9 @@ impl<T: Clone> Engine<T> {
         let Some(slot) = self.slots.get(id) else { return self.schedule_parked(id) };
         let due = slot.due;
         if due <= now {
-            return self.make_ready(id, slot.attempts.last_failure().is_some());
+            // A backlog that is read back is older than any new message, and would keep them all waiting.
+            let in_backlog = slot.recalled && self.slots.usage().recalled.messages > flow::READ_AHEAD;
+            return self.make_ready(id, in_backlog || slot.attempts.last_failure().is_some());
         }
         let long = due > now + LONG_WAIT;
         self.slots.set_stage(id, Stage::Waiting { long });
