@@ -29,6 +29,8 @@ pub(crate) struct Plan {
     pub source: ShortString,
     /// Where retries arrive when their time has come.
     pub due: ShortString,
+    /// Where messages wait that must keep their order, or run alone. One consumer reads it at a time.
+    pub held: ShortString,
     /// Shortest first.
     pub delays: Vec<(Duration, ShortString)>,
     pub dlq: ShortString,
@@ -88,11 +90,12 @@ impl Amqp {
             uri,
             source,
             due: own("retry.due")?,
+            held: own("retry.held")?,
             delays: delays.collect::<Result<_, Error>>()?,
             dlq: self.dlq.clone().map_or_else(|| own("dlq"), |dlq| name("amqp.dlq", dlq))?,
             max_hold,
         };
-        let retries = || plan.delays.iter().map(|(_, name)| name).chain([&plan.due]);
+        let retries = || plan.delays.iter().map(|(_, name)| name).chain([&plan.due, &plan.held]);
         if retries().any(|name| *name == plan.source) {
             return Err(Error::setting("amqp.prefix", "gives a retry queue the source's name; choose another"));
         }

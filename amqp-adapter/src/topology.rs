@@ -11,7 +11,7 @@ use crate::settings::Plan;
 
 /// Each delay queue has one TTL, because only the message at a queue's head expires. The set is fixed, so waiting
 /// retries survive a change of schedule. A delay is made of several hops, and a short remainder waits in memory.
-pub(crate) const DELAYS: [(Duration, &str); 7] = [
+pub(crate) const DELAYS: [(Duration, &str); 8] = [
     (Duration::from_millis(100), "100ms"),
     (Duration::from_millis(500), "500ms"),
     (Duration::from_secs(2), "2s"),
@@ -19,6 +19,7 @@ pub(crate) const DELAYS: [(Duration, &str); 7] = [
     (Duration::from_secs(30), "30s"),
     (Duration::from_secs(120), "2m"),
     (Duration::from_secs(600), "10m"),
+    (Duration::from_secs(3600), "1h"),
 ];
 
 /// A retry that is due within this time waits in the engine, not in another hop.
@@ -36,6 +37,9 @@ impl Plan {
         let channel = connection.create_channel().await?;
         let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
         channel.queue_declare(self.due.clone(), durable, quorum()).await?;
+        let mut one_reader = quorum();
+        one_reader.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+        channel.queue_declare(self.held.clone(), durable, one_reader).await?;
         for (delay, name) in &self.delays {
             let mut arguments = quorum();
             arguments.insert("x-message-ttl".into(), AMQPValue::LongLongInt(delay.as_millis() as i64));

@@ -24,8 +24,8 @@ pub struct AmqpFixture {
 
 impl AmqpFixture {
     /// The last parts of the names of the consumer's delay queues.
-    pub const DELAY_QUEUES: [&str; 7] =
-        ["retry.100ms", "retry.500ms", "retry.2s", "retry.8s", "retry.30s", "retry.2m", "retry.10m"];
+    pub const DELAY_QUEUES: [&str; 8] =
+        ["retry.100ms", "retry.500ms", "retry.2s", "retry.8s", "retry.30s", "retry.2m", "retry.10m", "retry.1h"];
 
     /// The name of one of the consumer's own queues.
     pub fn own_queue(&self, suffix: &str) -> String {
@@ -133,7 +133,10 @@ impl Broker for AmqpFixture {
 
 impl Drop for AmqpFixture {
     fn drop(&mut self) {
-        let own = Self::DELAY_QUEUES.into_iter().chain(["retry.due", "dlq"]).map(|suffix| self.own_queue(suffix));
+        let own = Self::DELAY_QUEUES
+            .into_iter()
+            .chain(["retry.due", "retry.held", "dlq"])
+            .map(|suffix| self.own_queue(suffix));
         let queues: Vec<_> = own.chain([self.queue.clone()]).collect();
         clean_up(async {
             let connection = Connection::connect(&self.url, ConnectionProperties::default()).await.unwrap();
