@@ -15,11 +15,12 @@ pub(crate) struct Acks {
     /// The last tag that the channel has shown with none missing before it.
     contiguous: u64,
     beyond_gap: BTreeSet<u64>,
-    finished: usize,
+    /// In the order in which they finished.
+    finished: Vec<u64>,
 }
 
 impl Acks {
-    /// Two consumers share the channel, so tags can be seen out of order.
+    /// Several consumers share the channel, so tags can be seen out of order.
     pub fn deliver(&mut self, tag: u64) {
         let index = self.tags.iter().rposition(|&(earlier, _)| earlier < tag).map_or(0, |index| index + 1);
         self.tags.insert(index, (tag, false));
@@ -30,7 +31,7 @@ impl Acks {
         if let Ok(index) = self.tags.binary_search_by_key(&tag, |&(tag, _)| tag)
             && !std::mem::replace(&mut self.tags[index].1, true)
         {
-            self.finished += 1;
+            self.finished.push(tag);
         }
     }
 
@@ -39,7 +40,7 @@ impl Acks {
     }
 
     pub fn finished(&self) -> usize {
-        self.finished
+        self.finished.len()
     }
 
     /// Acking a settled tag closes the channel, so each is given out once.
@@ -47,13 +48,21 @@ impl Acks {
         let mut acks = Vec::new();
         let run = self.tags.iter().take_while(|&&(tag, finished)| finished && tag <= self.contiguous).count();
         acks.extend(self.tags.drain(..run).next_back().map(|(tag, _)| Ack { tag, multiple: true }));
-        if std::mem::take(&mut self.finished) > run {
+        if self.finished.drain(..).count() > run {
             acks.extend(
                 self.tags.iter().filter(|(_, finished)| *finished).map(|&(tag, _)| Ack { tag, multiple: false }),
             );
             self.tags.retain(|(_, finished)| !finished);
         }
         acks
+    }
+
+    /// One ack for each, in the order in which they finished.
+    pub fn take_in_order(&mut self) -> Vec<Ack> {
+        if !self.finished.is_empty() {
+            self.tags.retain(|(_, finished)| !finished);
+        }
+        self.finished.drain(..).map(|tag| Ack { tag, multiple: false }).collect()
     }
 
     fn seen(&mut self, tag: u64) {

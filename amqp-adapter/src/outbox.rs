@@ -38,7 +38,13 @@ impl Outbox {
     }
 
     pub fn push(&mut self, job: Job) {
-        self.queued.push(job);
+        // The held queue must never have a message without those before it.
+        let waits = job.is_held() && self.failed.iter().rev().any(Job::is_held);
+        if waits { self.failed.push(job) } else { self.queued.push(job) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.is_busy() && self.failed.is_empty()
     }
 
     /// Whether a batch is on its way, or about to be.
@@ -64,6 +70,9 @@ impl Outbox {
         } else if self.failed.is_empty() {
             self.retry_at.as_mut().reset(Instant::now() + retry_wait(self.failures));
             self.failures = self.failures.saturating_add(1);
+        }
+        if failed.iter().any(Job::is_held) {
+            failed.extend(self.queued.extract_if(.., |job| job.is_held()));
         }
         self.failed.append(&mut failed);
         Poll::Ready(stored)

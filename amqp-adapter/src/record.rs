@@ -1,5 +1,5 @@
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -23,6 +23,19 @@ pub struct AmqpRecord {
     pub(crate) epoch: Epoch,
     pub(crate) tag: u64,
     pub(crate) content: Content,
+    /// The value of the key's header, as text if it is a number.
+    key: OnceLock<Option<Vec<u8>>>,
+}
+
+impl AmqpRecord {
+    pub(crate) fn new(plan: &Arc<Plan>, epoch: Epoch, tag: u64, content: Content) -> Arc<Self> {
+        Arc::new(Self { plan: Arc::clone(plan), epoch, tag, content, key: OnceLock::new() })
+    }
+
+    fn header(&self, name: &str) -> Option<Vec<u8>> {
+        let header = self.headers().into_iter().rfind(|header| header.name == name.as_bytes())?;
+        header.value.map(Cow::into_owned)
+    }
 }
 
 impl Content {
@@ -41,7 +54,8 @@ impl Record for AmqpRecord {
     }
 
     fn key(&self) -> Option<&[u8]> {
-        Some(self.content.routing_key.as_str().as_bytes())
+        let Some(name) = &self.plan.key_header else { return Some(self.content.routing_key.as_str().as_bytes()) };
+        self.key.get_or_init(|| self.header(name)).as_deref()
     }
 
     /// A few properties come first, as headers, so that a header of the same name wins.

@@ -44,9 +44,15 @@ impl Subscription {
 
     /// A quorum queue applies acks in the background, and closing the channel overtakes them. Subscribing and
     /// cancelling go through the queue's log and are answered, so earlier acks are in by then.
-    pub async fn await_acks(&mut self, channel: &Channel) -> lapin::Result<()> {
-        self.change(channel, Some(1)).await?;
-        self.change(channel, None).await
+    pub async fn await_acks(&self, channel: &Channel) -> lapin::Result<()> {
+        let mut passing = Self::new(&self.queue);
+        passing.change(channel, Some(1)).await?;
+        passing.change(channel, None).await
+    }
+
+    /// Whether a cancelled consumer's last deliveries have yet to be read.
+    pub fn is_ending(&self) -> bool {
+        !self.ending.is_empty()
     }
 
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery, Fault>> {

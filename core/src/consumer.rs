@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use crate::adapter::{Profile, Source, WaitsIn};
+use crate::adapter::{Profile, Source};
 use crate::handler::decode_json;
 use crate::settings::check_duration;
 use crate::{Buffer, Dedup, Downstream, Error, Failure, Message, Order, Retry, Runner};
@@ -105,7 +105,7 @@ impl<S: Source> Consumer<S> {
     }
 
     pub(crate) fn profile(&self) -> Result<Profile, Error> {
-        let Settings { name, retry, downstream, order, dedup, buffer, grace } = &self.settings;
+        let Settings { name, retry, downstream, dedup, buffer, grace, .. } = &self.settings;
         if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
             return Err(Error::setting("name", "must be 1 to 200 bytes of printable text, such as \"billing\""));
         }
@@ -114,13 +114,6 @@ impl<S: Source> Consumer<S> {
         dedup.as_ref().map_or(Ok(()), Dedup::validate)?;
         buffer.validate()?;
         check_duration("grace", *grace)?;
-        let profile = self.source.profile(name)?;
-        if profile.waiting != WaitsIn::Engine && order.is_some_and(|order| order != Order::None) {
-            return Err(Error::setting(
-                "order",
-                "cannot be kept on a queue, where retries rejoin at the back; use \"none\"",
-            ));
-        }
-        Ok(profile)
+        self.source.profile(name)
     }
 }

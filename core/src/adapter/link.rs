@@ -161,6 +161,9 @@ impl<R: Record> Link<R> {
     pub fn exchange_while_idle(&self, waker: &Waker, events: &mut Vec<Event<Arc<R>>>) -> bool {
         let mut commands = Vec::new();
         self.exchange(waker, events, &mut commands);
+        if commands.iter().any(|command| matches!(command, Command::Flush)) {
+            self.exchange(waker, &mut vec![Event::Flushed], &mut commands);
+        }
         commands.iter().any(|command| matches!(command, Command::Close))
     }
 

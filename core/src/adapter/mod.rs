@@ -4,6 +4,7 @@
 //! batches over a [`Link`].
 
 mod dead_letter;
+mod lease;
 mod link;
 mod parked;
 mod retry_state;
@@ -12,6 +13,7 @@ use std::future::Future;
 use std::time::Duration;
 
 pub use dead_letter::{Cause, HEADER_PREFIX, Reason};
+pub use lease::Lease;
 pub(crate) use link::EngineEnd;
 pub use link::{Flow, Intake, Limits, Link};
 pub use parked::{Lane, Parked, Receipt, Ticket};
@@ -71,7 +73,8 @@ pub struct Profile {
 pub enum WaitsIn {
     /// It stays in the engine and holds its key, while the adapter stores a [`Command::Checkpoint`].
     Engine,
-    /// It goes back by [`Command::Requeue`], so no order can be kept.
+    /// It goes back by [`Command::Requeue`]. If the link has an [`order`](Link::order), it stays in the engine after
+    /// all, and is never parked.
     Broker {
         /// A message that has not started this long after its delivery is requeued too.
         max_hold: Duration,

@@ -49,7 +49,7 @@ impl<T: Clone> Engine<T> {
         let slot = &mut self.slots[id];
         slot.attempts.apply(verdict);
         let call = gate.start(now, slot.attempts.votes(verdict, gate.id));
-        let mark = if self.suspects.marks_calls() { Mark::Pending } else { Mark::None };
+        let mark = if self.suspects.marks_calls() || slot.attempts.is_watched() { Mark::Pending } else { Mark::None };
         self.slots.set_stage(id, Stage::Running { call, retry, mark });
         self.running_retries += usize::from(retry);
         self.stats.running += 1;

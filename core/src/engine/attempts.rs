@@ -20,6 +20,8 @@ pub struct Attempts {
     discredited: bool,
     /// How many times in a row the process has died during its call.
     deaths: u8,
+    /// Its next call is marked in storage. This is not stored.
+    watched: bool,
 }
 
 impl Attempts {
@@ -29,12 +31,34 @@ impl Attempts {
         let mut small = || fields.next()?.parse::<u32>().ok();
         let (charged, pending, step, gate, discredited) = (small()?, small()?, small()?, small()?, small()? != 0);
         let (failed, deaths) = (Time(fields.next()?.parse().ok()?), fields.next()?.parse().ok()?);
-        Some(Self { charged, pending, step, failed, gate, discredited, deaths })
+        Some(Self { charged, pending, step, failed, gate, discredited, deaths, watched: false })
     }
 
     /// The attempts spent, counting those that may yet be refunded.
     pub fn spent(&self) -> u32 {
         self.charged.saturating_add(self.pending)
+    }
+
+    /// Whether the process died during its last call.
+    pub fn is_suspect(&self) -> bool {
+        self.deaths > 0
+    }
+
+    /// For a message that was among those in hand at several crashes. The engine then stores a
+    /// [checkpoint](crate::adapter::Command::Checkpoint) before its next call, which the adapter must answer.
+    #[must_use]
+    pub fn watched(self) -> Self {
+        Self { watched: true, ..self }
+    }
+
+    /// For a message whose call is known not to have killed the process.
+    #[must_use]
+    pub fn acquitted(self) -> Self {
+        Self { deaths: 0, watched: false, ..self }
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        self.watched
     }
 
     pub(super) fn charged(&self) -> u32 {
@@ -59,7 +83,7 @@ impl Attempts {
     }
 
     pub(super) fn survive(&mut self) {
-        self.deaths = 0;
+        *self = self.acquitted();
     }
 
     pub(super) fn last_failure(&self) -> Option<Time> {
@@ -111,7 +135,7 @@ impl Attempts {
 
 impl fmt::Display for Attempts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { charged, pending, step, gate, discredited, failed, deaths } = *self;
+        let Self { charged, pending, step, gate, discredited, failed, deaths, .. } = *self;
         write!(f, "{charged},{pending},{step},{gate},{},{},{deaths}", u8::from(discredited), failed.0)
     }
 }

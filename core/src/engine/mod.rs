@@ -122,7 +122,7 @@ impl<T: Clone> Engine<T> {
         if delivery.waiting.is_some() {
             let slot = &mut self.slots[id];
             slot.due = if delay > MAX_DELAY { now } else { now + delay };
-            (slot.attempts, slot.stored) = (attempts.seen_at(now), true);
+            slot.attempts = attempts.seen_at(now);
         }
         let Some(before) = before else { return self.schedule(now, id) };
         self.slots.set_stage(id, Stage::Blocked);

@@ -11,7 +11,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::solo::{Pass, Room};
 use super::workers::{Refill, Workers};
-use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Lane, Limits, Link, Record, Source};
+use crate::adapter::{CLOSE_TIMEOUT, Command, EngineEnd, Event, Health, Lane, Limits, Link, Record, Source, WaitsIn};
 use crate::downstream::Seat;
 use crate::engine::{Engine, Id, Outcome, Rules, Turn};
 use crate::handler::Handler;
@@ -47,10 +47,10 @@ pub(super) async fn run<S: Source>(
             engine: Engine::new(Rules {
                 retry: settings.retry,
                 limits,
-                parked: buffer.parked,
+                parked: if profile.waiting == WaitsIn::Engine { buffer.parked } else { 0 },
                 order,
                 timeout: downstream.timeout,
-                waits_in: profile.waiting,
+                waits_in: if order == Order::None { profile.waiting } else { WaitsIn::Engine },
                 grace: settings.grace,
                 member: seat.member,
                 seed: profile.seed.unwrap_or_else(|| fastrand::u64(..)),

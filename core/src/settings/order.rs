@@ -4,9 +4,9 @@ use serde::Deserialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Order {
-    /// Those with the same key in a partition. Messages without a key are unordered.
+    /// Those with the same key in a partition or queue. Messages without a key are unordered.
     Key,
-    /// All those in a partition, so one waiting retry holds up its whole partition.
+    /// All those in a partition or queue, so one waiting retry holds up all of it.
     Partition,
     /// None of them.
     None,

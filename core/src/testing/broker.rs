@@ -56,7 +56,7 @@ impl MemoryBroker {
         Self { state: Arc::default(), waiting: WaitsIn::Engine, seed: 0 }
     }
 
-    /// Behaves like a RabbitMQ queue: a retry goes back to the broker, and nothing is ordered.
+    /// Behaves like a RabbitMQ queue: a retry goes back to the broker, unless the consumer asks for an order.
     pub fn queue() -> Self {
         Self { waiting: WaitsIn::Broker { max_hold: Duration::from_secs(600) }, ..Self::log() }
     }

@@ -39,7 +39,7 @@ pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: 
     let mut changes = state.subscribe();
     let mut commands = Vec::new();
     let mut session = Session {
-        requeues: waiting != WaitsIn::Engine,
+        requeues: waiting != WaitsIn::Engine && link.order == Order::None,
         order: link.order,
         epoch: 0,
         revoking: false,

@@ -24,7 +24,7 @@ use crate::reader::loader::Loader;
 use crate::reader::restore::Restore;
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
-use crate::state::lease::Lease;
+use steadfast::adapter::Lease;
 use crate::state::partition::{Commit, Mode, Partition};
 use crate::state::partitions::{LetGo, Partitions};
 use crate::writer::Writer;

@@ -2,7 +2,6 @@
 
 pub(crate) mod entry;
 mod floors;
-pub(crate) mod lease;
 mod ledger;
 pub(crate) mod notes;
 pub(crate) mod outbox;

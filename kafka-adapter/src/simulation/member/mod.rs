@@ -21,7 +21,7 @@ use super::producer::Producer;
 use super::rare::Rare;
 use super::readers::{Loader, Restore};
 use crate::record::KafkaRecord;
-use crate::state::lease::Lease;
+use steadfast::adapter::Lease;
 use crate::state::outbox::Outbox;
 use crate::state::partition::{Mode, Partition};
 use crate::state::partitions::{LetGo, Partitions};

@@ -1,23 +1,26 @@
 use std::time::{Duration, Instant};
 
 const RENEW_EVERY: Duration = Duration::from_millis(100);
-/// A thread that has not run for this long may have been frozen, and the group may have moved on.
+/// A thread that has not run for this long may have been frozen, and another replica may have taken over.
 const LEASE: Duration = Duration::from_secs(3);
 /// How long it then listens for that news, before any call starts or any copy is written.
 const DOUBT: Duration = Duration::from_millis(1500);
 
 /// Notices that the process was frozen.
-pub(crate) struct Lease {
+#[derive(Debug)]
+pub struct Lease {
     renewed: Instant,
     doubts_until: Instant,
 }
 
 impl Lease {
+    /// Begins without doubt.
     pub fn new(now: Instant) -> Self {
         Self { renewed: now, doubts_until: now }
     }
 
-    /// Says whether the partitions can be taken to be still this member's. `vouch` is told for how much longer.
+    /// Call it at least once a second. Says whether the adapter's epochs can be taken to be still its own, and tells
+    /// `vouch` for how much longer; see [`Link::vouch`](super::Link::vouch).
     pub fn renew(&mut self, now: Instant, vouch: impl FnOnce(Duration)) -> bool {
         if now >= self.renewed + RENEW_EVERY {
             if now >= self.renewed + LEASE {

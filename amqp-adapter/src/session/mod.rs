@@ -1,0 +1,244 @@
+//! One spell of consuming, on one channel.
+
+mod deliveries;
+mod subscriptions;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::try_join_all;
+use lapin::options::BasicAckOptions;
+use lapin::{Channel, Connection};
+use steadfast::Order;
+use steadfast::adapter::{Command, Epoch, Event, Flow, Lease, Link, RetryState};
+use subscriptions::Standing;
+use tokio::time::{Instant, Sleep};
+
+use crate::acks::{Ack, Acks};
+use crate::connection::{Fault, connect};
+use crate::held::Held;
+use crate::outbox::Outbox;
+use crate::prefetch::Prefetch;
+use crate::probation::Probation;
+use crate::publisher::{Form, Job, Publisher};
+use crate::record::AmqpRecord;
+use crate::settings::Plan;
+use crate::subscription::Subscription;
+use crate::trail::Trail;
+
+/// How long a finished delivery waits for others to share its ack.
+const ACK_LINGER: Duration = Duration::from_millis(2);
+/// How often the channel and the ages of deliveries are checked.
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a stop waits for copies that the engine no longer waits for.
+const LAST_COPIES: Duration = Duration::from_secs(2);
+/// Acks older than this are not waited for at a stop.
+const ACKS_APPLIED_WITHIN: Duration = Duration::from_secs(30);
+
+pub(crate) struct Session {
+    plan: Arc<Plan>,
+    epoch: Epoch,
+    /// Messages keep their order, so only the held queue's active consumer reads the source.
+    ordered: bool,
+    connection: Connection,
+    channel: Channel,
+    source: Subscription,
+    due: Subscription,
+    held_queue: Subscription,
+    held: Held<Arc<AmqpRecord>>,
+    standing: Standing,
+    lease: Lease,
+    prefetch: Prefetch,
+    probation: Probation,
+    acks: Acks,
+    outbox: Outbox,
+    started: Instant,
+    /// Rings when lingering acks are due, or else for a look at the channel.
+    alarm: Pin<Box<Sleep>>,
+    lingering: bool,
+    last_ack: Option<Instant>,
+    flush_wanted: bool,
+    flow: Flow,
+    events: Vec<Event<Arc<AmqpRecord>>>,
+    commands: Vec<Command<Arc<AmqpRecord>>>,
+    pub closing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queue {
+    Source,
+    Due,
+    Held,
+}
+
+impl Session {
+    /// Publishing must work first, or failed messages would only pile up.
+    pub async fn open(plan: &Arc<Plan>, link: &Link<AmqpRecord>, epoch: Epoch) -> Result<Self, Fault> {
+        let publisher = Publisher::connect(Arc::clone(plan), &link.consumer, link.health.clone()).await?;
+        let connection = connect(plan, format!("steadfast {}", link.consumer)).await?;
+        let (channel, now) = (connection.create_channel().await?, Instant::now());
+        let mut held_queue = Subscription::new(&plan.held);
+        held_queue.change(&channel, Some(usize::MAX)).await?;
+        Ok(Self {
+            plan: Arc::clone(plan),
+            epoch,
+            ordered: link.order != Order::None,
+            connection,
+            channel,
+            source: Subscription::new(&plan.source),
+            due: Subscription::new(&plan.due),
+            held_queue,
+            held: Held::new((plan.run, epoch.into())),
+            standing: Standing::new(now),
+            lease: Lease::new(now.into_std()),
+            prefetch: Prefetch::new(link.limits),
+            probation: Probation::NotBegun,
+            acks: Acks::default(),
+            outbox: Outbox::new(publisher, link.health.clone()),
+            started: now,
+            alarm: Box::pin(tokio::time::sleep_until(now)),
+            lingering: false,
+            last_ack: None,
+            flush_wanted: false,
+            flow: Flow::default(),
+            events: Vec::new(),
+            commands: Vec::new(),
+            closing: false,
+        })
+    }
+
+    pub async fn serve(&mut self, link: &Link<AmqpRecord>) -> Result<(), Fault> {
+        while !self.closing {
+            let acks_due = poll_fn(|cx| self.poll_work(link, cx)).await?;
+            if self.may_answer_flush() {
+                self.send_acks().await?;
+                self.held_queue.await_acks(&self.channel).await?;
+                self.flush_wanted = false;
+                self.events.push(Event::Flushed);
+            } else if acks_due {
+                self.send_acks().await?;
+            }
+            self.review_standing(&link.health).await?;
+            self.change_subscription().await?;
+        }
+        self.close().await
+    }
+
+    /// Moves messages and results until something needs the channel. Returns whether acks are due.
+    fn poll_work(&mut self, link: &Link<AmqpRecord>, cx: &mut Context<'_>) -> Poll<Result<bool, Fault>> {
+        if self.ordered {
+            self.lease.renew(Instant::now().into_std(), |lease| link.vouch(lease));
+        }
+        loop {
+            self.poll_deliveries(cx)?;
+            let events = if self.probation.is_over() { &mut self.events } else { &mut Vec::new() };
+            self.flow = link.exchange(cx.waker(), events, &mut self.commands);
+            self.obey();
+            if self.poll_copies(cx).is_ready() || self.deliver_held() {
+                continue;
+            }
+            if !self.probation.poll_end(cx, self.outbox.is_busy() || !self.held.is_settled()) {
+                break;
+            }
+        }
+        if self.acks.finished() > 0 && !std::mem::replace(&mut self.lingering, true) {
+            self.alarm.as_mut().reset(Instant::now() + ACK_LINGER);
+        }
+        let rung = self.alarm.as_mut().poll(cx).is_ready();
+        if rung && !self.channel.status().connected() {
+            return Poll::Ready(Err(Fault::passing("the channel was closed")));
+        }
+        let acks_due = rung || self.acks.finished() > self.source.prefetch().unwrap_or(usize::MAX) / 4;
+        let needs_channel = self.closing || self.may_answer_flush() || self.next_change().is_some();
+        if acks_due || needs_channel { Poll::Ready(Ok(acks_due)) } else { Poll::Pending }
+    }
+
+    fn obey(&mut self) {
+        let state = |waiting| RetryState::new(waiting, SystemTime::now());
+        for command in self.commands.drain(..) {
+            match command {
+                Command::Ack(record) if record.epoch == self.epoch => self.held.finish(record.tag),
+                Command::Checkpoint(receipt, record, waiting) if record.epoch == self.epoch => {
+                    self.held.checkpoint(record.tag, state(waiting), receipt);
+                }
+                Command::Requeue(id, record, waiting) if record.epoch == self.epoch => {
+                    self.outbox.push(Job { record, form: Form::Retry(Trail::of(state(waiting))), id: Some(id) });
+                }
+                Command::DeadLetter(id, record, cause) if record.epoch == self.epoch => {
+                    self.outbox.push(Job { record, form: Form::DeadLetter(cause), id: Some(id) });
+                }
+                Command::Flush => self.flush_wanted = true,
+                Command::Close => self.closing = true,
+                // The rest concern parking, partitions, or a channel that is gone.
+                _ => {}
+            }
+        }
+    }
+
+    /// Publishes, and settles what has been stored. It is ready if that left something for the engine.
+    fn poll_copies(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        for (record, trail) in self.held.out.copies.drain(..) {
+            self.outbox.push(Job { record, form: Form::Retry(trail), id: None });
+        }
+        let polled = self.outbox.poll_stored(cx).map(|stored| {
+            for Job { record, form, id } in stored {
+                // A copy that this channel keeps is settled when it comes back.
+                if !matches!(form, Form::Retry(trail) if self.held.is_mine(&trail)) {
+                    self.held.finish(record.tag);
+                }
+                self.events.extend(id.map(Event::Stored));
+            }
+        });
+        self.held.out.acks.drain(..).for_each(|tag| self.acks.finish(tag));
+        polled
+    }
+
+    fn may_answer_flush(&self) -> bool {
+        self.flush_wanted && self.held.is_settled() && !self.outbox.is_busy()
+    }
+
+    async fn send_acks(&mut self) -> lapin::Result<()> {
+        let now = Instant::now();
+        self.lingering = false;
+        self.last_ack = (self.acks.finished() > 0).then_some(now).or(self.last_ack);
+        self.alarm.as_mut().reset(now + WATCH_INTERVAL);
+        self.prefetch.count_settled(now - self.started, self.acks.finished());
+        // Tags follow a key's order only until a message is stored.
+        let stored_lately = std::mem::replace(&mut self.standing.has_stored, self.held.has_stored());
+        let acks = if self.ordered && stored_lately { self.acks.take_in_order() } else { self.acks.take() };
+        let send = |Ack { tag, multiple }| self.channel.basic_ack(tag, BasicAckOptions { multiple });
+        try_join_all(acks.into_iter().map(send)).await.map(drop)
+    }
+
+    async fn close(&mut self) -> Result<(), Fault> {
+        while self.next_change().is_some() {
+            self.change_subscription().await?;
+        }
+        let last_copies = poll_fn(|cx| {
+            loop {
+                self.poll_deliveries(cx)?;
+                match self.poll_copies(cx) {
+                    _ if !self.outbox.is_busy() && self.held.is_settled() => return Poll::Ready(Ok::<_, Fault>(())),
+                    Poll::Ready(()) => {}
+                    Poll::Pending => return Poll::Pending,
+                }
+            }
+        });
+        tokio::time::timeout(LAST_COPIES, last_copies).await.unwrap_or(Ok(()))?;
+        self.send_acks().await?;
+        if self.last_ack.is_some_and(|sent| sent.elapsed() < ACKS_APPLIED_WITHIN) {
+            // The message that this borrows could come back ahead of older ones that were not stored.
+            if self.standing.has_read && !self.held.has_unstored() {
+                self.source.await_acks(&self.channel).await?;
+                self.due.await_acks(&self.channel).await?;
+            }
+            self.held_queue.await_acks(&self.channel).await?;
+        }
+        // The held queue's consumer is never cancelled: the next would begin before this one's messages were back.
+        self.channel.close(200, "OK".into()).await?;
+        Ok(self.connection.close(200, "OK".into()).await?)
+    }
+}
