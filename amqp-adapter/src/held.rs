@@ -108,7 +108,7 @@ impl<R: Clone> Held<R> {
     pub fn track(&mut self, now: Instant, tag: Tag, record: R, trail: Trail) {
         self.last_place = self.last_place.saturating_add(1);
         self.unstored += 1;
-        self.insert(tag, record.clone(), trail, (self.last_place, self.me.0 ^ self.me.1), (tag, now, 0));
+        self.insert(tag, record.clone(), trail, (self.last_place, self.me.1), (tag, now, 0));
         self.out.deliveries.push_back((record, trail));
     }
 

@@ -1,5 +1,7 @@
 //! What a copy in one of the consumer's own queues records about itself. It is part of the stored format.
 
+use std::sync::LazyLock;
+
 use lapin::types::{AMQPValue, FieldTable};
 use steadfast::adapter::{Attempts, RetryState};
 
@@ -27,8 +29,13 @@ pub(crate) struct Stamp {
     pub writer: Writer,
 }
 
-/// A random number for one run of a consumer, and the epoch of its channel. All zero if the writer kept nothing.
+/// A random number for the process, and one for its channel. Both are zero if the writer kept nothing.
 pub(crate) type Writer = (i64, i64);
+
+pub(crate) fn new_writer() -> Writer {
+    static PROCESS: LazyLock<i64> = LazyLock::new(|| fastrand::i64(1..));
+    (*PROCESS, fastrand::i64(1..))
+}
 
 impl Trail {
     pub fn of(state: RetryState) -> Self {
@@ -56,8 +63,8 @@ impl Trail {
         let attempts = || Attempts::parse(std::str::from_utf8(field("attempts")?.as_long_string()?.as_bytes()).ok()?);
         let stamp = || {
             let numbers = field("stamp")?.as_array()?.as_slice().iter().map(AMQPValue::as_long_long_int);
-            let [place, unique, version, run, epoch] = numbers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
-            Some(Stamp { id: (place, unique), version, writer: (run, epoch) })
+            let [place, unique, version, process, channel] = numbers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+            Some(Stamp { id: (place, unique), version, writer: (process, channel) })
         };
         let due = number("due").and_then(|due| due.try_into().ok()).unwrap_or(0);
         Self {

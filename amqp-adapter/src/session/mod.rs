@@ -27,7 +27,7 @@ use crate::publisher::{Form, Job, Publisher};
 use crate::record::AmqpRecord;
 use crate::settings::Plan;
 use crate::subscription::Subscription;
-use crate::trail::Trail;
+use crate::trail::{self, Trail};
 
 /// How long a finished delivery waits for others to share its ack.
 const ACK_LINGER: Duration = Duration::from_millis(2);
@@ -91,7 +91,7 @@ impl Session {
             source: Subscription::new(&plan.source),
             due: Subscription::new(&plan.due),
             held_queue,
-            held: Held::new((plan.run, epoch.into())),
+            held: Held::new(trail::new_writer()),
             standing: Standing::new(now),
             lease: Lease::new(now.into_std()),
             prefetch: Prefetch::new(link.limits),
