@@ -23,8 +23,8 @@ impl<T: Clone> Engine<T> {
             let in_doubt = unproven && gate.circuit.is_undecided(now);
             let Stage::Accused(accusation) = self.slots.set_stage(id, Stage::Moving) else { continue };
             let slot = &mut self.slots[id];
-            let recovered = slot.attempts.last_failure().is_some_and(|failed| gate.circuit.recovered_since(failed));
-            let Accusation { reason, error, unavailable } = *accusation;
+            let Accusation { reason, error, unavailable, call } = *accusation;
+            let recovered = gate.circuit.recovered_since(call);
             let guilty = match verdict {
                 // The first success after several failures may be a recovery, which one more call will show.
                 Verdict::Charged => slot.attempts.pending() <= 1 || !recovered,

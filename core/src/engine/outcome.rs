@@ -104,7 +104,7 @@ impl<T: Clone> Engine<T> {
                 let step = slot.attempts.step().min(if unavailable { u32::MAX } else { self.rules.retry.attempts });
                 slot.due = now + backoff::delay(&self.rules.retry, step, jitter);
                 if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
-                    self.slots.set_stage(id, Stage::Accused(Box::new(Accusation { reason, error, unavailable })));
+                    self.slots.set_stage(id, Stage::Accused(Box::new(Accusation { reason, error, unavailable, call })));
                     self.accused.push_back(id);
                     if mark != Mark::None {
                         self.unmark(id);

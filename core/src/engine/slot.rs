@@ -76,6 +76,8 @@ pub(super) struct Accusation {
     pub reason: Reason,
     pub error: String,
     pub unavailable: bool,
+    /// When the call began. One that hangs may fail after the outage that it met has ended.
+    pub call: Time,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

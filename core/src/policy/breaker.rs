@@ -254,9 +254,9 @@ impl Circuit {
         self.streak.failed() > 0 && now < self.last_vote + PATIENCE
     }
 
-    /// Whether this failure may have been part of an outage that ended before the breaker opened.
-    pub fn recovered_since(&self, failed: Time) -> bool {
-        failed < self.recovered
+    /// Whether this call may have met an outage that ended before the breaker opened.
+    pub fn recovered_since(&self, call: Time) -> bool {
+        call < self.recovered
     }
 
     /// When the passing of time next changes the state.

@@ -230,3 +230,20 @@ async fn a_message_that_fills_a_queues_buffer_steps_aside_so_that_the_outage_is_
     let running = rig.start(consumer, move |_| down_during(outage, error));
     assert_eq!(rig.finish(running, secs(300)).await.dead_letters, []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_attempt_that_hangs_on_past_a_short_outage_gets_one_more_call() {
+    let rig = Rig::new(Mode::Keyed);
+    let outage = rig.began + ms(3188)..rig.began + ms(6188);
+    let consumer = rig.consumer().retry(Retry::exponential(ms(10)).attempts(3));
+    let consumer = consumer.downstream(Downstream::new("d").timeout(secs(1)));
+    let running = rig.start(consumer, move |_| async move {
+        if outage.contains(&Instant::now()) {
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    });
+    sleep(ms(3250)).await;
+    rig.trickle(ms(250), secs(10), usize::MAX).await.unwrap();
+    assert_eq!(rig.finish(running, secs(10)).await.dead_letters, []);
+}

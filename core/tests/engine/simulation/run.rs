@@ -126,11 +126,17 @@ impl World {
     async fn heal(&self, running: Running) {
         let outages = self.plan.settings.outages.iter();
         self.rig.until(outages.map(|(span, _)| span.end).fold(LENGTH, Ord::max)).await;
+        // Poison in one lane is worked through a message at a time, so the limit is on the wait for the next.
+        let mut progress = (0, 0);
         for round in 0.. {
             if self.rig.drains_within(secs(20)).await {
                 break;
             }
-            if round == 200 {
+            let dead = self.rig.broker.dead_letters().len();
+            if dead > progress.1 {
+                progress = (round, dead);
+            }
+            if round == progress.0 + 100 {
                 let calls = self.rig.history.calls();
                 let last = calls.iter().rev().take(12).rev().map(|call| {
                     let behaviour =
