@@ -174,6 +174,7 @@ impl Cluster {
         } else {
             self.audit.reach_if(in_place, Rare::EntryFinishedInPlace);
             self.audit.ensure(finished, format_args!("no loss: m{message} got a tombstone before it was finished"));
+            self.check_replay(arrival.partition);
         }
         at.offset
     }
@@ -208,6 +209,7 @@ impl Cluster {
             share.committed = committed;
             self.audit.note(format_args!("p{process} commits {partition}@{offset} with {notes:?}"));
             self.check_commit(partition);
+            self.check_replay(partition);
             self.spend_fuse(process);
         }
     }
@@ -218,6 +220,21 @@ impl Cluster {
         let notes = Notes::decode(&metadata, RETRY_TOPIC, partition);
         self.audit.reach_if(notes.is_none() && !metadata.is_empty(), Rare::NotesIgnored);
         Commit { offset, notes: notes.unwrap_or_default() }
+    }
+
+    /// Checks that a crash now would replay a suffix of each lane.
+    fn check_replay(&mut self, partition: i32) {
+        let committed = self.group.share(partition).committed.as_ref().map_or(0, |&(offset, _)| offset);
+        let fates = &self.audit.fates;
+        let replays = |message: usize| fates[message].offset >= committed || self.log.entries_of(message).count() > 0;
+        let left_out = (0..fates.len()).find(|&message| {
+            fates[message].arrival.partition == partition
+                && !self.audit.is_excused(message)
+                && fates[message].predecessor.is_some_and(replays)
+                && !replays(message)
+        });
+        let fault = format_args!("key order: a crash now would replay the message before {left_out:?}, but not that");
+        self.audit.ensure(left_out.is_none(), fault);
     }
 
     /// Checks that an owner who started from the commit would find all that is unfinished, and every entry.

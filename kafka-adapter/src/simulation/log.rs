@@ -21,6 +21,7 @@ struct LogPartition {
     end: i64,
 }
 
+#[derive(Clone)]
 pub struct LogRecord {
     pub key: Vec<u8>,
     pub value: Option<Vec<u8>>,
@@ -66,6 +67,14 @@ impl Log {
         partition.newest.insert(record.key.clone(), offset);
         partition.records.insert(offset, record);
         Location { log_partition, offset }
+    }
+
+    /// Stores an entry's newest put once more.
+    pub fn rewrite(&mut self, name: &(usize, Vec<u8>)) {
+        let Location { log_partition, offset } = self.live[name].at;
+        let record = self.partitions[log_partition as usize].records[&offset].clone();
+        let at = self.append(log_partition, 0, record);
+        self.live.entry(name.clone()).and_modify(|entry| entry.at = at);
     }
 
     /// The first record at or after `from`.

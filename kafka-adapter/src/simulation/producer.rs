@@ -56,6 +56,11 @@ impl Producer {
         queued >= cluster.network.producer_queue
     }
 
+    pub fn is_writing_to_log(&self, cluster: &Cluster, partition: i32) -> bool {
+        let to_log = self.pipes.range(..Target::DeadLetters).flat_map(|(_, pipe)| &pipe.requests);
+        to_log.map(|flight| &cluster.audit.fates[flight.request.message]).any(|it| it.arrival.partition == partition)
+    }
+
     pub fn produce(&mut self, cluster: &mut Cluster, number: Number, write: &Write, tenure: u32) {
         let (content, partition) = (&write.record.content, write.record.partition);
         let entry = |address: entry::Address, value| {

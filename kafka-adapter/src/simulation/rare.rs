@@ -25,6 +25,7 @@ paths![
     RestoreWithoutALog,
     RestoreWaitsForOwnWrites,
     CompactedUnderARestore,
+    RewrittenUnderARestore,
     TombstoneMissedByARestore,
     TombstoneRefused,
     StoredButUnconfirmed,

@@ -1,12 +1,13 @@
 //! Reads the simulated log a fetch at a time, so that writes and compaction get in between.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 
 use steadfast::Order;
 use steadfast::adapter::Epoch;
 
 use super::cluster::{Cluster, GROUP, TOPIC};
+use super::plan::Weather;
 use super::rare::Rare;
 use crate::state::entry::{Entry, Location};
 use crate::state::notes::Starts;
@@ -21,8 +22,9 @@ pub struct Restore {
     partitions: Vec<i32>,
     /// Of the log partitions that have yet to be read to their end.
     positions: Starts,
-    /// The entries that it has read and seen no tombstone for: their message and key, and their log partition.
-    seen: BTreeMap<(usize, Vec<u8>), i32>,
+    live_at_start: BTreeSet<(usize, Vec<u8>)>,
+    /// The entries that it has read and seen no tombstone for, by their message and key.
+    seen: BTreeSet<(usize, Vec<u8>)>,
 }
 
 impl Restore {
@@ -35,11 +37,15 @@ impl Restore {
         let skips = positions.iter().any(|(&partition, &start)| start > log.held(partition).start);
         cluster.audit.reach_if(skips, Rare::RestoreSkipsByNotes);
         let partitions = wanted.iter().map(|(_, start)| start.number).collect();
-        Self { reading, partitions, positions, seen: BTreeMap::new() }
+        let live_at_start = log.live.iter().filter(|(_, entry)| !entry.late).map(|(name, _)| name.clone()).collect();
+        Self { reading, partitions, positions, live_at_start, seen: BTreeSet::new() }
     }
 
     /// Says whether it has come to the end.
     pub fn fetch(&mut self, cluster: &mut Cluster) -> bool {
+        if cluster.plan.settings.weather == Weather::Storm && cluster.goes_wrong() {
+            self.repeat_a_put(cluster);
+        }
         let compacted = cluster.maybe_compact();
         cluster.audit.reach_if(compacted && !self.seen.is_empty(), Rare::CompactedUnderARestore);
         self.positions.retain(|&log_partition, position| {
@@ -49,7 +55,7 @@ impl Restore {
                 *position = offset + 1;
                 let is_wanted = |&it: &usize| self.partitions.contains(&cluster.audit.fates[it].arrival.partition);
                 match (record.message.filter(is_wanted), &record.value) {
-                    (Some(message), Some(_)) => drop(self.seen.insert((message, record.key.clone()), log_partition)),
+                    (Some(message), Some(_)) => drop(self.seen.insert((message, record.key.clone()))),
                     (Some(message), None) => drop(self.seen.remove(&(message, record.key.clone()))),
                     (None, _) => {}
                 }
@@ -59,10 +65,27 @@ impl Restore {
         self.positions.is_empty()
     }
 
+    /// A former owner's resend arrives, and lets compaction remove the record that this reading was coming to.
+    fn repeat_a_put(&self, cluster: &mut Cluster) {
+        let unread = cluster.log.live.iter().filter(|((message, _), entry)| {
+            self.partitions.contains(&cluster.audit.fates[*message].arrival.partition)
+                && self.positions.get(&entry.at.log_partition).is_some_and(|&position| position <= entry.at.offset)
+        });
+        for name in unread.map(|(name, _)| name.clone()).take(2).collect::<Vec<_>>() {
+            cluster.log.rewrite(&name);
+            cluster.audit.excuse(name.0, Rare::RewrittenUnderARestore);
+        }
+    }
+
     pub fn finish(self, cluster: &mut Cluster) -> Vec<(Epoch, Restored)> {
         // Kafka promises a reader the tombstones only if it reaches the end within `delete.retention.ms`.
-        for (message, _) in self.seen.keys().filter(|entry| !cluster.log.live.contains_key(entry)) {
+        for (message, _) in self.seen.iter().filter(|entry| !cluster.log.live.contains_key(entry)) {
             cluster.audit.excuse(*message, Rare::TombstoneMissedByARestore);
+        }
+        for name in self.live_at_start.iter().filter(|name| cluster.log.live.contains_key(name)) {
+            let is_wanted = self.partitions.contains(&cluster.audit.fates[name.0].arrival.partition);
+            let found = !is_wanted || self.seen.contains(name);
+            cluster.audit.ensure(found, format_args!("a restore missed the entry of m{}", name.0));
         }
         let source = self.reading.with_entries().map(|number| (number, 0..cluster.source_end(number))).collect();
         let restored: Vec<_> = self.reading.finish(&source).map(Result::unwrap).collect();

@@ -12,6 +12,7 @@ use super::outbox::{Number, Outbox, RESEND_AFTER};
 use super::output::{Purpose, Write};
 use super::partition::{Commit, Mode, Partition, Start};
 use super::partitions::Partitions;
+use super::retry_log::RetryLog;
 use super::scan::Scan;
 use crate::record::{Content, KafkaRecord};
 
@@ -184,4 +185,32 @@ fn a_restore_waits_for_the_writes_of_its_own_partition_only() {
     let tombstone = rig.next().unwrap();
     rig.store(tombstone, 101);
     assert_eq!(restorable(&rig), epochs);
+}
+
+#[test]
+fn a_failed_tombstone_is_not_sent_again_while_a_later_one_is_on_its_way() {
+    let (mut rig, puts) = Rig::with_two_puts();
+    puts.into_iter().zip(100..).for_each(|(put, offset)| rig.store(put, offset));
+    rig.ack(0);
+    rig.ack(1);
+    let (first, (number, second)) = (rig.next().unwrap(), rig.next().unwrap());
+    rig.outbox.sent(rig.now, number, second);
+    rig.fail(first);
+    rig.now += RESEND_AFTER;
+    assert!(rig.next().is_none());
+}
+
+#[test]
+fn a_tombstone_waits_for_those_on_their_way_to_another_log_partition() {
+    let mut rig = Rig::new(&[], &[0, 1]);
+    rig.deliver();
+    let places = [0, 3].map(|log_partition| Location { log_partition, offset: 7 });
+    let (mut log, output) = (RetryLog::new(3, 8, places.into_iter(), 0), &mut rig.partitions.output);
+    for (record, at) in rig.records.iter().zip(places) {
+        log.loaded(record, at, 0);
+        log.end(record, 0, output);
+    }
+    assert_eq!(output.writes.len(), 1);
+    log.confirm_tombstone(&rig.records[0], Location { log_partition: 0, offset: 8 }, output);
+    assert_eq!(output.writes.len(), 2);
 }

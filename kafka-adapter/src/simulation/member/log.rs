@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use super::Member;
+use crate::simulation::audit::index_of;
 use crate::simulation::cluster::Cluster;
 use crate::simulation::ms;
 use crate::simulation::rare::Rare;
@@ -55,7 +56,15 @@ impl Member {
     fn load(&mut self, cluster: &mut Cluster) {
         for (load, entry) in self.loader.fetch(cluster) {
             let (tenure, at) = (self.tenures[&load.epoch], load.at);
-            cluster.audit.reach_if(entry.is_some(), Rare::Loaded);
+            if let Some(message) = entry.as_ref().and_then(|it| it.content.payload.as_deref()).map(index_of) {
+                cluster.audit.reach(Rare::Loaded);
+                let is_awaited = cluster.group.has(self.process)
+                    && self.close_by.is_none()
+                    && self.partitions.iter().any(|partition| partition.epoch == load.epoch && !partition.revoked);
+                let is_newest = cluster.log.entries_of(message).any(|entry| entry.at == at);
+                let holds = is_newest || !is_awaited || cluster.audit.is_excused(message);
+                cluster.audit.ensure(holds, format_args!("m{message} was read back in a state that is out of date"));
+            }
             let Some(start) = self.partitions.loaded(load, entry) else { continue };
             cluster.audit.note(format_args!("p{} finds nothing at {at:?}, and starts again", self.process));
             let is_of_partition = |&lane: &usize| cluster.audit.fates[lane].arrival.partition == start.number;
@@ -84,6 +93,8 @@ impl Member {
         let wanted = self.outbox.restorable(&self.partitions);
         let restoring = self.partitions.iter().filter(|partition| partition.is_restoring()).count();
         cluster.audit.reach_if(wanted.len() < restoring, Rare::RestoreWaitsForOwnWrites);
+        let is_early = wanted.iter().any(|(_, start)| self.producer.is_writing_to_log(cluster, start.number));
+        cluster.audit.ensure(!is_early, format_args!("p{} reads a log that it is still writing", self.process));
         if cluster.log.partitions() == 0 {
             cluster.audit.reach_if(!wanted.is_empty(), Rare::RestoreWithoutALog);
             wanted.into_iter().for_each(|(epoch, _)| self.partitions.restore(epoch, Restored::default()));
