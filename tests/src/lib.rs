@@ -1,6 +1,8 @@
 //! Fixtures for tests on real brokers. Each has topics or queues of its own, and removes them when it is dropped.
 
 mod amqp;
+mod group;
+pub mod journal;
 mod kafka;
 mod servers;
 
@@ -8,6 +10,7 @@ use std::future::Future;
 use std::time::Duration;
 
 pub use amqp::AmqpFixture;
+pub use group::Group;
 pub use kafka::KafkaFixture;
 use steadfast::adapter::{Reason, Source};
 use steadfast::testing::{DeadLetter, MemoryBroker, TestMessage};

@@ -18,6 +18,14 @@ impl Proxy {
 
     /// Changes what the client sends, for writing bytes that its library would refuse.
     pub async fn rewriting(target: String, rewrite: fn(&mut [u8])) -> Self {
+        Self::relaying(target, move |client, server| relay(client, server, rewrite)).await
+    }
+
+    /// Leaves each pair of connections, the client's and the server's, to `relay`.
+    pub async fn relaying<F>(target: String, relay: impl Fn(TcpStream, TcpStream) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (port, (open, mut is_open)) = (listener.local_addr().unwrap().port(), watch::channel(true));
         let mut task = JoinSet::new();
@@ -29,7 +37,7 @@ impl Proxy {
                     Ok((client, _)) = listener.accept() => if *is_open.borrow() {
                         let server = TcpStream::connect(&target).await.unwrap();
                         client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
-                        connections.spawn(async move { relay(client, server, rewrite).await });
+                        connections.spawn(relay(client, server));
                     },
                 }
             }

@@ -16,7 +16,7 @@ static MACHINE: RwLock<()> = RwLock::const_new(());
 pub struct Scene<B> {
     pub broker: B,
     pub history: History,
-    published: parking_lot::Mutex<Vec<TestMessage>>,
+    pub published: parking_lot::Mutex<Vec<TestMessage>>,
     _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
 }
 
