@@ -16,15 +16,24 @@
 //! ```
 
 mod clients;
+mod diagnosis;
 mod driver;
 mod group;
+mod keyring;
+mod naming;
 mod offsets;
+mod properties;
 mod reader;
 mod record;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod state;
+mod subscription;
+mod token;
 mod topology;
 mod writer;
 
 pub use settings::Kafka;
+pub use token::Token;

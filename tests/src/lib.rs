@@ -4,6 +4,7 @@ mod amqp;
 mod group;
 pub mod journal;
 mod kafka;
+mod kafka_access;
 mod servers;
 
 use std::future::Future;
@@ -12,6 +13,7 @@ use std::time::Duration;
 pub use amqp::AmqpFixture;
 pub use group::Group;
 pub use kafka::KafkaFixture;
+pub use kafka_access::{Listener, certificate, unsigned_jwt};
 use steadfast::adapter::{Reason, Source};
 use steadfast::testing::{DeadLetter, MemoryBroker, TestMessage};
 

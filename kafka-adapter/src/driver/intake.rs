@@ -11,9 +11,9 @@ use steadfast::Error;
 use steadfast::adapter::{Flow, Intake};
 
 use super::Driver;
-use super::assignment::client_error;
+use super::assignment::{MEMBERSHIP, client_error};
 use crate::record::Content;
-use crate::source::{CONNECTION, spawn, unreachable};
+use crate::source::{CONNECTION, failed, spawn, unreachable};
 use crate::state::partition::Partition;
 use crate::topology;
 
@@ -32,9 +32,7 @@ impl Driver {
             flow.messages = 0;
         }
         self.partitions.output.deliver(&mut flow, wall);
-        // A pause would be for nothing if there were no other partition to read.
-        let shares = self.partitions.iter().len() > 1;
-        let is_wanted = |partition: &Partition| partition.wants_records() && !(shares && partition.crowded);
+        let is_wanted = self.partitions.wanted();
         let has_room = flow.has_room() && !self.partitions.iter().all(Partition::is_restoring);
         if has_room {
             self.pauses.resume(&self.group, &self.partitions, is_wanted).map_err(client_error)?;
@@ -85,11 +83,17 @@ impl Driver {
 
     fn report(&mut self, error: KafkaError) -> Result<(), Error> {
         if let Some((code, reason)) = self.group.consumer.client().fatal_error() {
-            return Err(Error::Broker(format!("the Kafka consumer failed ({code}: {reason}); start it again")));
+            return Err(failed(&self.plan, code, &reason));
         }
-        // One broker of several going away is routine.
-        if error.rdkafka_error_code() == Some(RDKafkaErrorCode::BrokerTransportFailure) {
-            return Ok(());
+        match error.rdkafka_error_code() {
+            // One broker of several going away is routine.
+            Some(RDKafkaErrorCode::BrokerTransportFailure) => return Ok(()),
+            // The cluster answers all the while, so only an assignment shows that these have passed.
+            Some(RDKafkaErrorCode::InconsistentGroupProtocol | RDKafkaErrorCode::GroupAuthorizationFailed) => {
+                self.link.health.problem(MEMBERSHIP, unreachable(&self.plan, &self.group, &error.to_string()));
+                return Ok(());
+            }
+            _ => {}
         }
         if self.ping.as_ref().is_none_or(JoinHandle::is_finished) {
             self.link.health.problem(CONNECTION, unreachable(&self.plan, &self.group, &error.to_string()));
@@ -98,8 +102,8 @@ impl Driver {
                 loop {
                     thread::sleep(PING_INTERVAL);
                     let Some(group) = group.upgrade() else { return };
-                    let exists = |topic| matches!(topology::shape(group.consumer.client(), topic), Ok(Some(_)));
-                    if plan.routes.iter().all(|route| exists(&route.source)) {
+                    let exists = |topic: &str| matches!(topology::shape(group.consumer.client(), topic), Ok(Some(_)));
+                    if plan.routes().iter().all(|route| exists(&route.source)) {
                         return health.resolved(CONNECTION);
                     }
                 }

@@ -19,7 +19,7 @@ impl Driver {
         partitions.iter().for_each(|(topic, number)| by_topic.entry(topic).or_default().push(*number));
         let mut starts = Vec::new();
         for (topic, numbers) in by_topic {
-            let Some(route) = self.plan.routes.iter().find(|route| route.source == topic) else { continue };
+            let Some(route) = &self.plan.route(topic) else { continue };
             match self.starts_in(route, &numbers) {
                 // The group is about to take it away again.
                 Err(_) if matches!(topology::shape(self.group.consumer.client(), topic), Ok(None)) => {

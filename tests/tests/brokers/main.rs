@@ -3,5 +3,9 @@
 mod amqp;
 mod conformance;
 mod kafka;
+mod kafka_adoption;
+mod kafka_clusters;
+mod kafka_leaving;
+mod kafka_scale;
 mod proxy;
 mod scene;
