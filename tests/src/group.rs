@@ -74,7 +74,8 @@ impl Group {
             let stable = list.groups().iter().find(|found| found.state() == "Stable")?;
             // An assignment begins with a version of two bytes and its number of topics.
             let has_partitions = |assignment: &[u8]| assignment.get(2..6).is_some_and(|topics| topics != [0; 4]);
-            let ids = stable.members().iter().map(|it| it.assignment().is_some_and(has_partitions).then(|| it.id().into()));
+            let ids =
+                stable.members().iter().map(|it| it.assignment().is_some_and(has_partitions).then(|| it.id().into()));
             ids.collect::<Option<Vec<String>>>()
         };
         let mut ids = Vec::new();

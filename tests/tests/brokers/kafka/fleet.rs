@@ -31,7 +31,8 @@ pub struct Member<'a> {
 
 /// The settings of one consumer, for a test to change.
 pub fn settings(broker: &KafkaFixture, properties: &[Properties]) -> Value {
-    let properties: Map<_, _> = properties.concat().into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let properties: Map<_, _> =
+        properties.concat().into_iter().map(|(name, value)| (name.into(), value.into())).collect();
     json!({
         "kafka": { "brokers": broker.brokers, "topics": [broker.topic], "group": broker.group, "properties": properties },
         "retry": { "delay": "200ms" },

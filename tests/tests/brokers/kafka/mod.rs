@@ -21,8 +21,8 @@ use rdkafka::admin::{AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::FutureRecord;
 use steadfast::Consumer;
-use steadfast::testing::guarantees::{self, Evidence};
 use steadfast::testing::TestMessage;
+use steadfast::testing::guarantees::{self, Evidence};
 use steadfast_kafka::Kafka;
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
 
@@ -37,6 +37,9 @@ const EAGER: Properties = &[("heartbeat.interval.ms", "100"), ("partition.assign
 const CONSUMER_PROTOCOL: Properties = &[("group.protocol", "consumer")];
 /// In an eager group, takes the first partitions from a member with the default id.
 const FIRST_IN_LINE: Properties = &[("client.id", "a")];
+/// The group evicts a member that has not polled for [`LEASH`].
+const SHORT_LEASH: Properties = &[("session.timeout.ms", "4000"), ("max.poll.interval.ms", "4000")];
+const LEASH: Duration = Duration::from_secs(4);
 const NEVER: Duration = Duration::MAX;
 
 fn consumer(source: Kafka, properties: &[Properties]) -> Consumer<Kafka> {
@@ -132,7 +135,8 @@ impl Scene {
     }
 
     async fn grow(&self, topic: &str, partitions: usize) {
-        let grown = self.broker.admin.create_partitions([&NewPartitions::new(topic, partitions)], &AdminOptions::new()).await;
+        let grown =
+            self.broker.admin.create_partitions([&NewPartitions::new(topic, partitions)], &AdminOptions::new()).await;
         grown.unwrap().remove(0).unwrap();
         self.until_partitions(topic, partitions).await;
     }
