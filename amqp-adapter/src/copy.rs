@@ -3,11 +3,12 @@
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use steadfast::Origin;
-use steadfast::adapter::{Attempts, Cause, HEADER_PREFIX, RetryState};
+use steadfast::adapter::{Cause, HEADER_PREFIX};
 
 use crate::frame::{self, PACKED};
 use crate::record::Content;
 use crate::topology::text;
+use crate::trail::Trail;
 
 pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
 const RETRY: &str = "steadfast-retry";
@@ -56,14 +57,13 @@ fn displaced(content: &Content) -> impl Iterator<Item = (&'static str, &ShortStr
 }
 
 /// A retry's properties. One table holds its state and all that was displaced.
-pub(crate) fn retry(content: &Content, state: RetryState) -> BasicProperties {
+pub(crate) fn retry(content: &Content, trail: &Trail) -> BasicProperties {
     let (mut headers, mut kept, mut table) = (FieldTable::default(), FieldTable::default(), FieldTable::default());
     for (name, value) in content.headers().filter(|(name, _)| name.as_str() != DELIVERY_COUNT) {
         if is_active(name.as_str()) { &mut kept } else { &mut headers }.insert(name.clone(), value.clone());
     }
     table.insert("format".into(), AMQPValue::LongLongInt(FORMAT));
-    table.insert("due".into(), AMQPValue::LongLongInt(state.due.try_into().unwrap_or(i64::MAX)));
-    table.insert("attempts".into(), text(&state.attempts.to_string()));
+    trail.write(&mut table);
     table.insert("headers".into(), AMQPValue::FieldTable(kept));
     for (name, value) in displaced(content) {
         table.insert(name.into(), text(value.as_str()));
@@ -72,12 +72,13 @@ pub(crate) fn retry(content: &Content, state: RetryState) -> BasicProperties {
     with_headers(&content.properties, headers)
 }
 
-/// Turns a message from the due queue back into the original. One that someone else put there starts afresh.
-pub(crate) fn restore(content: Content) -> (Content, RetryState) {
+/// Turns a message from one of the consumer's own queues back into the original. One that someone else put there starts afresh.
+pub(crate) fn restore(content: Content) -> (Content, Trail) {
     let content = frame::unpack(content);
-    let Some(table) = content.header(RETRY).and_then(AMQPValue::as_field_table).map(FieldTable::inner) else {
-        return (content, RetryState::default());
+    let Some(table) = content.header(RETRY).and_then(AMQPValue::as_field_table) else {
+        return (content, Trail::default());
     };
+    let (trail, table) = (Trail::read(table), table.inner());
     let field = |name: &str| std::str::from_utf8(table.get(name)?.as_long_string()?.as_bytes()).ok();
     let short = |name: &str| ShortString::try_new(field(name)?).ok();
     let mut headers = table.get("headers").and_then(AMQPValue::as_field_table).cloned().unwrap_or_default();
@@ -87,12 +88,8 @@ pub(crate) fn restore(content: Content) -> (Content, RetryState) {
     let mut properties = with_headers(&content.properties, headers);
     properties = short("user-id").into_iter().fold(properties, BasicProperties::with_user_id);
     properties = short("expiration").into_iter().fold(properties, BasicProperties::with_expiration);
-    let state = RetryState {
-        attempts: field("attempts").and_then(Attempts::parse).unwrap_or_default(),
-        due: table.get("due").and_then(|due| due.as_long_long_int()?.try_into().ok()).unwrap_or(0),
-    };
     let (exchange, routing_key) = (short("exchange").unwrap_or_default(), short("routing-key").unwrap_or_default());
-    (Content { exchange, routing_key, properties, payload: content.payload }, state)
+    (Content { exchange, routing_key, properties, payload: content.payload }, trail)
 }
 
 /// A dead letter's properties.
@@ -119,6 +116,7 @@ pub(crate) fn dead_letter(content: &Content, cause: &Cause, consumer: &str, orig
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::trail::Stamp;
 
     fn table<const N: usize>(fields: [(&str, AMQPValue); N]) -> FieldTable {
         let mut table = FieldTable::default();
@@ -135,6 +133,8 @@ mod tests {
             ("format", AMQPValue::LongLongInt(1)),
             ("due", AMQPValue::LongLongInt(1_800_000_000_000)),
             ("attempts", text("2,1,3,9,0,12345,0")),
+            ("returns", AMQPValue::LongLongInt(1)),
+            ("stamp", AMQPValue::FieldArray([41, -7, 2, 5, 6].map(AMQPValue::LongLongInt).to_vec().into())),
             ("headers", AMQPValue::FieldTable(table(sent.clone()))),
             ("exchange", text("shop")),
             ("routing-key", text("order.paid")),
@@ -148,15 +148,16 @@ mod tests {
         headers.insert("x-first-death-queue".into(), text("likewise"));
         let delivered = Content { properties: plain.clone().with_headers(headers), ..Content::default() };
 
-        let (original, state) = restore(delivered);
+        let (original, trail) = restore(delivered);
 
         let mut headers = table(sent);
         headers.insert("tenant".into(), text("a"));
         let properties = plain.with_headers(headers).with_user_id("web".into()).with_expiration("60000".into());
         let (exchange, routing_key) = ("shop".into(), "order.paid".into());
         assert_eq!(original, Content { exchange, routing_key, properties, payload: vec![] });
-        assert_eq!((state.attempts.spent(), state.due), (3, 1_800_000_000_000));
-        assert_eq!(retry(&original, state), stored);
+        assert_eq!((trail.state.attempts.spent(), trail.state.due, trail.returns), (3, 1_800_000_000_000, 1));
+        assert_eq!(trail.stamp, Some(Stamp { id: (41, -7), version: 2, writer: (5, 6) }));
+        assert_eq!(retry(&original, &trail), stored);
     }
 
     #[test]
@@ -164,8 +165,8 @@ mod tests {
         let damaged = table([("due", AMQPValue::LongLongInt(-5)), ("attempts", text("-1")), ("headers", text(""))]);
         for value in [text("junk"), AMQPValue::FieldTable(damaged)] {
             let properties = BasicProperties::default().with_headers(table([(RETRY, value)]));
-            let (_, state) = restore(Content { properties, ..Content::default() });
-            assert_eq!(state, RetryState::default());
+            let (_, trail) = restore(Content { properties, ..Content::default() });
+            assert_eq!(trail, Trail::default());
         }
     }
 }

@@ -19,6 +19,8 @@ pub(crate) enum FaultKind {
     Refused,
     /// The client could not parse what the broker sent.
     Unreadable,
+    /// Order was asked for, and the source has other consumers from the start.
+    Rivals,
 }
 
 impl Fault {

@@ -118,10 +118,11 @@ fn table(fields: impl IntoIterator<Item = (ShortString, AMQPValue)>) -> FieldTab
 #[cfg(test)]
 mod tests {
     use steadfast::Origin;
-    use steadfast::adapter::{Cause, Reason, RetryState};
+    use steadfast::adapter::{Cause, Reason};
 
     use super::*;
     use crate::copy;
+    use crate::trail::Trail;
 
     const FRAME_MAX: usize = 4096;
 
@@ -146,20 +147,20 @@ mod tests {
         let persistent = BasicProperties::default().with_delivery_mode(2);
         let marked = persistent.clone().with_headers(table([("steadfast-packed".into(), text("headers"))]));
 
-        let (original, state) =
+        let (original, trail) =
             copy::restore(Content { properties: marked.clone(), payload: stored.into(), ..Content::default() });
 
         let properties = persistent.with_headers(table([("tenant".into(), text("a"))]));
         let (exchange, routing_key) = ("shop".into(), "order.paid".into());
         assert_eq!(original, Content { exchange, routing_key, properties, payload: b"body".into() });
-        assert_eq!((state.attempts.spent(), state.due), (3, 1_800_000_000_000));
-        assert_eq!(fit_retry(copy::retry(&original, state), b"body", 0), Some((marked, stored.into())));
+        assert_eq!((trail.state.attempts.spent(), trail.state.due), (3, 1_800_000_000_000));
+        assert_eq!(fit_retry(copy::retry(&original, &trail), b"body", 0), Some((marked, stored.into())));
     }
 
     #[test]
     fn a_retry_fits_and_comes_back_whole_whatever_the_size_of_its_headers() {
         for original in (0..FRAME_MAX + 200).step_by(7).map(padded) {
-            let retry = copy::retry(&original, RetryState::default());
+            let retry = copy::retry(&original, &Trail::default());
             let (properties, body) = fit_retry(retry, &original.payload, FRAME_MAX).unwrap();
             assert!(size(&properties).unwrap() + DELAY_RESERVE <= FRAME_MAX);
             assert_eq!(copy::restore(Content { properties, payload: body.into(), ..Content::default() }).0, original);

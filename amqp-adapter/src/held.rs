@@ -229,3 +229,95 @@ impl<R: Clone> Held<R> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const MESSAGES: u32 = 8;
+
+    /// The messages of one key, numbered in order, and one consumer of them.
+    struct Model {
+        /// What the queues hold, each with the tag under which it is unacknowledged.
+        source: Vec<(u32, Tag)>,
+        held_queue: Vec<(u32, Trail, Tag)>,
+        held: Held<(u32, Tag)>,
+        tags: Tag,
+        /// The next message that has never finished.
+        next: u32,
+        last_finished: Option<u32>,
+    }
+
+    impl Model {
+        fn tag(&mut self) -> Tag {
+            self.tags += 1;
+            self.tags
+        }
+
+        fn take_over(&mut self) {
+            let (now, writer) = (Instant::now(), self.tag().cast_signed());
+            self.held = Held::new((writer, writer));
+            for index in 0..self.held_queue.len() {
+                let ((number, trail, _), tag) = (self.held_queue[index], self.tag());
+                self.held_queue[index].2 = tag;
+                self.held.receive(now, tag, (number, tag), trail);
+            }
+            let (probe, tag) = (self.held.probe(), self.tag());
+            self.held.receive(now, tag, (0, tag), probe);
+            for index in 0..self.source.len() {
+                let (number, tag) = (self.source[index].0, self.tag());
+                self.source[index].1 = tag;
+                self.held.track(now, tag, (number, tag), Trail::default());
+            }
+        }
+
+        fn step(&mut self, step: u8) {
+            let out = &mut self.held.out;
+            match step {
+                0 => self.take_over(),
+                // A key that fails stores all of its messages.
+                1 => Vec::from_iter(out.deliveries.iter().map(|((_, tag), _)| *tag))
+                    .into_iter()
+                    .for_each(|tag| self.held.store(tag)),
+                2..=4 if !out.copies.is_empty() => {
+                    let (((number, _), trail), tag) = (out.copies.remove(0), self.tag());
+                    self.held_queue.push((number, trail, tag));
+                    self.held.receive(Instant::now(), tag, (number, tag), trail);
+                }
+                5..=7 if !out.acks.is_empty() => {
+                    let acked = out.acks.remove(0);
+                    self.source.retain(|&(_, tag)| tag != acked);
+                    self.held_queue.retain(|&(.., tag)| tag != acked);
+                }
+                8 => {
+                    let Some(((number, tag), _)) = out.deliveries.pop_front() else { return };
+                    assert!(number <= self.next, "{number} overtook {}", self.next);
+                    (self.next, self.last_finished) = (self.next.max(number + 1), Some(number));
+                    self.held.finish(tag);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_crash_at_any_step_loses_nothing_and_the_key_ends_on_its_last_message(
+            steps in prop::collection::vec(prop_oneof![1 => Just(0_u8), 2 => Just(1), 30 => 2..9_u8], 0..120),
+        ) {
+            let source = (0..MESSAGES).map(|number| (number, 0)).collect();
+            let held = Held::new((0, 0));
+            let mut model = Model { source, held_queue: Vec::new(), held, tags: 0, next: 0, last_finished: None };
+            let to_the_end = [2, 5, 8].into_iter().cycle().take(3000);
+            [0].into_iter().chain(steps).chain(to_the_end).for_each(|step| model.step(step));
+            prop_assert_eq!((model.next, model.last_finished), (MESSAGES, Some(MESSAGES - 1)));
+            prop_assert_eq!((model.source.len(), model.held_queue.len(), model.held.len()), (0, 0, 0));
+            prop_assert!(model.held.is_settled() && !model.held.has_unstored() && !model.held.has_stored());
+        }
+    }
+}

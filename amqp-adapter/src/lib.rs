@@ -21,6 +21,7 @@ mod connection;
 mod copy;
 mod fault;
 mod frame;
+mod held;
 mod needs;
 mod nodes;
 mod outbox;
@@ -36,5 +37,6 @@ mod source;
 mod subscription;
 mod tls;
 mod topology;
+mod trail;
 
 pub use settings::Amqp;

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lapin::types::ShortString;
-use steadfast::adapter::{Cause, Health, Id, Record, RetryState};
+use steadfast::adapter::{Cause, Health, Id, Record};
 
 use crate::confirms::{Confirms, Letter, Outcome};
 use crate::connection::{Connection, Fault, connect};
 use crate::record::AmqpRecord;
 use crate::settings::{DeadLetters, Plan};
 use crate::setup::{Scope, set_up};
+use crate::trail::Trail;
 use crate::{copy, frame};
 
 const SLOW: Duration = Duration::from_secs(3);
@@ -27,7 +28,7 @@ pub(crate) struct Job {
 }
 
 pub(crate) enum Form {
-    Retry(RetryState),
+    Retry(Trail),
     DeadLetter(Cause),
 }
 
@@ -127,10 +128,15 @@ impl Link {
 }
 
 impl Job {
+    pub fn is_held(&self) -> bool {
+        matches!(self.form, Form::Retry(Trail { stamp: Some(_), .. }))
+    }
+
     /// The exchange, unless it goes straight to a queue, and the routing key.
     fn address<'a>(&'a self, plan: &'a Plan, now: SystemTime) -> (Option<&'a ShortString>, &'a ShortString) {
         match (&self.form, &plan.dead_letters) {
-            (Form::Retry(state), _) => (None, plan.queue_for(state.waiting(now).delay)),
+            _ if self.is_held() => (None, &plan.held),
+            (Form::Retry(trail), _) => (None, plan.queue_for(trail.state.waiting(now).delay)),
             (Form::DeadLetter(_), DeadLetters::Queue(name)) => (None, name),
             (Form::DeadLetter(_), DeadLetters::Exchange { name, routing_key }) => {
                 (Some(name), routing_key.as_ref().unwrap_or(&self.record.content.routing_key))
@@ -151,7 +157,7 @@ impl Job {
             return Err(Outcome::WouldLoop);
         }
         let fitted = match &self.form {
-            Form::Retry(state) => frame::fit_retry(copy::retry(content, *state), &content.payload, frame_max),
+            Form::Retry(trail) => frame::fit_retry(copy::retry(content, trail), &content.payload, frame_max),
             Form::DeadLetter(cause) => {
                 let properties = copy::dead_letter(content, cause, consumer, self.record.origin());
                 frame::fit_dead_letter(properties, &content.payload, frame_max, exchange.is_none())

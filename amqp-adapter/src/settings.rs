@@ -21,6 +21,7 @@ pub struct Amqp {
     #[serde(default)]
     tls: Tls,
     queue: String,
+    key_header: Option<String>,
     #[serde(default)]
     declare_source: bool,
     #[serde(default)]
@@ -47,6 +48,7 @@ pub(crate) struct Plan {
     pub nodes: Nodes,
     pub tls: Tls,
     pub source: ShortString,
+    pub key_header: Option<String>,
     pub declare_source: bool,
     /// Exchanges and routing keys.
     pub bindings: Vec<(ShortString, ShortString)>,
@@ -82,6 +84,7 @@ impl Amqp {
             url: Urls(urls.into_iter().map(Into::into).collect()),
             tls: Tls::default(),
             queue: String::new(),
+            key_header: None,
             declare_source: false,
             bindings: Vec::new(),
             create_queues: None,
@@ -108,6 +111,11 @@ impl Amqp {
     /// The queue to consume.
     pub fn queue(self, queue: impl Into<String>) -> Self {
         Self { queue: queue.into(), ..self }
+    }
+
+    /// Takes each message's key from this header, in place of its routing key. One without it has no key.
+    pub fn key_header(self, name: impl Into<String>) -> Self {
+        Self { key_header: Some(name.into()), ..self }
     }
 
     /// Whether to create the queue, as a quorum queue, if it is missing. Off by default, so that a misspelt name is
@@ -170,6 +178,11 @@ impl Amqp {
             nodes,
             tls: self.tls.clone(),
             source,
+            key_header: self
+                .key_header
+                .clone()
+                .map(|it| name("amqp.key_header", it).map(|it| it.to_string()))
+                .transpose()?,
             declare_source: self.declare_source,
             bindings: self.checked_bindings()?,
             create_queues: self.create_queues.unwrap_or(true),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use steadfast::Error;
 use steadfast::adapter::{Event, Link, Profile, Source, WaitsIn};
+use steadfast::{Error, Order};
 use tokio::time::Instant;
 
 use crate::connection::{Fault, FaultKind, connect, retry_wait};
@@ -32,7 +32,10 @@ impl Source for Amqp {
         let plan = Arc::new(self.plan()?);
         let address = plan.nodes.to_string();
         let (mut epoch, mut failures, mut wait) = (0, 0, Duration::ZERO);
-        let mut events = Vec::new();
+        let (mut events, mut copies_were_stuck) = (Vec::new(), false);
+        if plan.key_header.is_some() && link.order != Order::Key {
+            tracing::warn!(consumer = link.consumer, "`key_header` keeps no order unless `order` is \"key\"");
+        }
         loop {
             let reopen = async {
                 tokio::time::sleep(wait).await;
@@ -51,6 +54,9 @@ impl Source for Amqp {
                     epoch += 1;
                     link.health.resolved(SUBJECT);
                     link.health.started();
+                    if copies_were_stuck {
+                        session.await_publishing();
+                    }
                     let began = Instant::now();
                     let Err(fault) = session.serve(&link).await else { return Ok(()) };
                     if session.closing {
@@ -59,7 +65,12 @@ impl Source for Amqp {
                             fault.text
                         )));
                     }
-                    events.push(Event::Lost(vec![epoch]));
+                    if fault.kind == FaultKind::Rivals {
+                        return Err(Error::Broker(fault.text));
+                    }
+                    copies_were_stuck = session.has_unstored_copies();
+                    // Nothing of this channel will be stored any more, so the engine must not wait for that.
+                    events.extend([Event::Lost(vec![epoch]), Event::Flushed]);
                     // Each reconnect, or restart, would bring it and its neighbours closer to the delivery limit.
                     if fault.kind == FaultKind::Unreadable {
                         link.health.problem(SUBJECT, UNREADABLE);

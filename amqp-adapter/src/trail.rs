@@ -49,7 +49,9 @@ impl Trail {
     pub fn write(&self, table: &mut FieldTable) {
         table.insert("due".into(), AMQPValue::LongLongInt(self.state.due.try_into().unwrap_or(i64::MAX)));
         table.insert("attempts".into(), text(&self.state.attempts.to_string()));
-        table.insert("returns".into(), AMQPValue::LongLongInt(self.returns.into()));
+        if self.returns > 0 {
+            table.insert("returns".into(), AMQPValue::LongLongInt(self.returns.into()));
+        }
         if let Some(Stamp { id, version, writer }) = self.stamp {
             let numbers = [id.0, id.1, version, writer.0, writer.1].map(AMQPValue::LongLongInt);
             table.insert("stamp".into(), AMQPValue::FieldArray(numbers.to_vec().into()));

@@ -106,7 +106,6 @@ fn a_bad_source_is_refused_without_its_secrets() {
     ] {
         assert_refused(&[HEADING, HTTP, source], 3, &format!("consumers.billing.{key}"), remedy);
     }
-    assert_refused(&[HEADING, HTTP, AMQP, r#"order = "key""#], 4, "consumers.billing.order", "\"none\"");
 }
 
 #[test]

@@ -67,7 +67,12 @@ impl AmqpFixture {
 
     /// Gives the source queue a policy, defined in JSON.
     pub async fn set_policy(&self, definition: &str) {
-        let (vhost, name, pattern) = (self.uri().vhost, &self.queue, format!("^{}", self.queue));
+        self.set_policy_on(&self.queue, definition).await;
+    }
+
+    /// Gives a policy to the queues whose names start so.
+    pub async fn set_policy_on(&self, name: &str, definition: &str) {
+        let (vhost, pattern) = (self.uri().vhost, format!("^{name}"));
         rabbitmqctl(&["set_policy", "-p", &vhost, "--apply-to", "queues", name, &pattern, definition]).await;
         self.when_dropped(&["clear_policy", "-p", &vhost, name]);
     }

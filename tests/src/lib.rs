@@ -2,6 +2,8 @@
 
 mod amqp;
 mod amqp_control;
+mod group;
+pub mod journal;
 mod kafka;
 mod kafka_access;
 mod servers;
@@ -11,6 +13,7 @@ use std::time::Duration;
 
 pub use amqp::AmqpFixture;
 pub use amqp_control::{AMQP_PASSWORD, amqp_certificate, rabbitmqctl, restart_rabbitmq};
+pub use group::Group;
 pub use kafka::KafkaFixture;
 pub use kafka_access::{Listener, certificate, unsigned_jwt};
 use steadfast::adapter::{Reason, Source};

@@ -42,7 +42,8 @@ impl Session {
         // Only quorum queues count. A count on a first delivery was copied from somewhere else.
         let count = || content.header(DELIVERY_COUNT).and_then(AMQPValue::as_long_long_int)?.try_into().ok();
         let returns: u32 = if redelivered { count().unwrap_or(0).max(1) } else { 0 };
-        let (content, mut trail) = if queue == Queue::Source { (content, Trail::default()) } else { copy::restore(content) };
+        let (content, mut trail) =
+            if queue == Queue::Source { (content, Trail::default()) } else { copy::restore(content) };
         trail.returns = trail.returns.saturating_add(returns);
         let record = AmqpRecord::new(&self.plan, self.epoch, tag, content);
         if queue == Queue::Held {

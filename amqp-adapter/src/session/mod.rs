@@ -10,15 +10,15 @@ use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::try_join_all;
+use lapin::Channel;
 use lapin::options::BasicAckOptions;
-use lapin::{Channel, Connection};
 use steadfast::Order;
 use steadfast::adapter::{Command, Epoch, Event, Flow, Lease, Link, RetryState};
 use subscriptions::Standing;
 use tokio::time::{Instant, Sleep};
 
 use crate::acks::{Ack, Acks};
-use crate::connection::{Fault, connect};
+use crate::connection::{Connection, Fault, connect};
 use crate::held::Held;
 use crate::outbox::Outbox;
 use crate::prefetch::Prefetch;
@@ -110,6 +110,17 @@ impl Session {
         })
     }
 
+    pub fn has_unstored_copies(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Reads nothing until a copy has been stored. Each delivery that can be neither finished nor copied brings its
+    /// message closer to the source's delivery limit.
+    pub fn await_publishing(&mut self) {
+        self.standing.awaits_publishing = true;
+        self.send_probe();
+    }
+
     pub async fn serve(&mut self, link: &Link<AmqpRecord>) -> Result<(), Fault> {
         while !self.closing {
             let acks_due = poll_fn(|cx| self.poll_work(link, cx)).await?;
@@ -192,6 +203,7 @@ impl Session {
                 self.events.extend(id.map(Event::Stored));
             }
         });
+        self.standing.awaits_publishing &= !self.outbox.is_empty();
         self.held.out.acks.drain(..).for_each(|tag| self.acks.finish(tag));
         polled
     }

@@ -8,7 +8,7 @@ use steadfast::adapter::{Health, Intake};
 use tokio::time::Instant;
 
 use super::{Queue, Session, WATCH_INTERVAL};
-use crate::connection::Fault;
+use crate::connection::{Fault, FaultKind};
 use crate::publisher::{Form, Job};
 use crate::record::{AmqpRecord, Content};
 
@@ -39,6 +39,7 @@ pub(super) struct Standing {
     must_unload: bool,
     last_heard: Instant,
     pub has_read: bool,
+    pub awaits_publishing: bool,
     /// Some message was in the held queue when acks were last sent, or has been since.
     pub has_stored: bool,
 }
@@ -54,6 +55,7 @@ impl Standing {
             must_unload: false,
             last_heard: now,
             has_read: false,
+            awaits_publishing: false,
             has_stored: false,
         }
     }
@@ -78,8 +80,7 @@ impl Session {
         if !self.held.is_active() {
             let wants_to_know = self.ordered || self.held.len() > 0;
             if wants_to_know && self.outbox.is_empty() && is_time(now, &mut standing.next_probe, PROBE_INTERVAL) {
-                let record = AmqpRecord::new(&self.plan, self.epoch, 0, Content::default());
-                self.outbox.push(Job { record, form: Form::Retry(self.held.probe()), id: None });
+                self.send_probe();
             }
             return Ok(());
         }
@@ -99,10 +100,19 @@ impl Session {
             standing.must_unload |= self.held.renew(limit);
         }
         let interval = if standing.is_alone { RIVALS_INTERVAL } else { WATCH_INTERVAL / 2 };
-        if self.ordered && !self.closing && active_for >= TAKEOVER_PAUSE && is_time(now, &mut standing.next_count, interval) {
+        if self.ordered
+            && !self.closing
+            && active_for >= TAKEOVER_PAUSE
+            && is_time(now, &mut standing.next_count, interval)
+        {
             self.count_rivals(health, active_for).await?;
         }
         Ok(())
+    }
+
+    pub(super) fn send_probe(&mut self) {
+        let record = AmqpRecord::new(&self.plan, self.epoch, 0, Content::default());
+        self.outbox.push(Job { record, form: Form::Retry(self.held.probe()), id: None });
     }
 
     async fn count_rivals(&mut self, health: &Health, active_for: Duration) -> Result<(), Fault> {
@@ -117,7 +127,7 @@ impl Session {
                 self.plan.source
             );
             if self.epoch == 1 && !self.standing.has_read {
-                return Err(Fault::fatal(problem));
+                return Err(Fault { text: problem, kind: FaultKind::Rivals });
             }
             health.problem(SUBJECT, problem);
         }
@@ -126,7 +136,7 @@ impl Session {
 
     /// A subscription to change, and its new prefetch, or `None` to cancel it.
     pub(super) fn next_change(&self) -> Option<(Queue, Option<usize>)> {
-        let paused = self.closing || self.flow.intake == Intake::Paused;
+        let paused = self.closing || self.standing.awaits_publishing || self.flow.intake == Intake::Paused;
         let change = |queue, current: Option<usize>, wanted: usize, paused: bool| {
             // What an old consumer delivered does not count against a new one's prefetch, so both must fit.
             let fits = self.flow.has_room() && self.prefetch.fits(wanted, self.acks.unacknowledged());

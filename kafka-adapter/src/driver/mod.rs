@@ -24,10 +24,10 @@ use crate::reader::loader::Loader;
 use crate::reader::restore::Restore;
 use crate::record::KafkaRecord;
 use crate::settings::Plan;
-use steadfast::adapter::Lease;
 use crate::state::partition::{Commit, Mode, Partition};
 use crate::state::partitions::{LetGo, Partitions};
 use crate::writer::Writer;
+use steadfast::adapter::Lease;
 
 /// Acks do not wake the thread; they are collected at least this often.
 const TICK: Duration = Duration::from_millis(100);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use steadfast::adapter::Reason;
 use steadfast::testing::{MemoryBroker, TestMessage, guarantees};
-use steadfast::{BreakerState, Buffer, Dedup, Downstream, Error, Failure, Message, Order, Retry};
+use steadfast::{BreakerState, Buffer, Dedup, Downstream, Failure, Message, Order, Retry};
 use steadfast_tests::{AmqpFixture, Broker, KafkaFixture, eventually};
 use tokio::time::{Instant, sleep};
 
@@ -76,9 +76,6 @@ async fn no_loss_through_crashes<B: Broker>() {
 async fn key_order_through_retries_and_a_restart<B: Broker>() {
     let scene = Scene::<B>::new().await;
     let consumer = || scene.consumer().order(Order::Key).retry(Retry::exponential(ms(5000)).jitter(0.0));
-    if !B::KEEPS_ORDER {
-        return assert!(matches!(consumer().validate(), Err(Error::Setting { key, .. }) if key == "order"));
-    }
     let third_fails_once = async |message: Message| fail_if(number(message.payload()) == 20 && message.attempt() == 1);
     scene.publish(numbered(0..100, 10)).await;
     let running = scene.start(consumer(), third_fails_once);

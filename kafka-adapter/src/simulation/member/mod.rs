@@ -21,10 +21,10 @@ use super::producer::Producer;
 use super::rare::Rare;
 use super::readers::{Loader, Restore};
 use crate::record::KafkaRecord;
-use steadfast::adapter::Lease;
 use crate::state::outbox::Outbox;
 use crate::state::partition::{Mode, Partition};
 use crate::state::partitions::{LetGo, Partitions};
+use steadfast::adapter::Lease;
 
 const TICK: Duration = ms(100);
 const CLOSE_WITHIN: Duration = ms(3500);

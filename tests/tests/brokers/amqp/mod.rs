@@ -4,6 +4,9 @@ mod copies;
 mod dead_letters;
 mod delays;
 mod faults;
+mod killers;
+mod order;
+mod outages;
 mod queues;
 mod redeliveries;
 mod relay;
@@ -13,6 +16,7 @@ mod stops;
 use std::time::Duration;
 
 use lapin::types::{AMQPValue, FieldTable};
+use serde_json::json;
 use steadfast::testing::{TestMessage, guarantees};
 use steadfast::{Consumer, Failure, Message, Phase};
 use steadfast_amqp::Amqp;
@@ -50,6 +54,24 @@ async fn ready(scene: &Scene, queue: &str) -> u32 {
 
 async fn until_ready(scene: &Scene, queue: &str, count: u32) {
     eventually(&format!("{queue} holds {count} messages"), async || ready(scene, queue).await == count).await;
+}
+
+/// Checks that nothing is left to run, once every consumer has stopped.
+async fn assert_drained(broker: &AmqpFixture) {
+    for queue in AmqpFixture::DELAY_QUEUES
+        .into_iter()
+        .chain(["retry.due"])
+        .map(|suffix| broker.own_queue(suffix))
+        .chain([broker.queue.clone()])
+    {
+        assert_eq!(broker.inspect(&queue).await.unwrap().message_count(), 0, "{queue}");
+    }
+}
+
+/// The settings of one consumer in a process of its own.
+fn member_settings(broker: &AmqpFixture) -> serde_json::Value {
+    let amqp = json!({ "url": broker.url, "queue": broker.queue });
+    json!({ "amqp": amqp, "retry": { "delay": "200ms" }, "order": "none", "concurrency": 8 })
 }
 
 /// The payloads in a queue, sorted.

@@ -71,7 +71,7 @@ async fn often_redelivered_messages_are_safe_before_any_handler_runs() {
     let running = scene.start(scene.consumer(), async |_| std::future::pending().await);
     running.until("a handler runs", |status| status.stats.running > 0).await;
     running.crash().await;
-    let due = scene.broker.own_queue("retry.due");
-    eventually("all are in the due queue", async || ready(&scene, &due).await == 100).await;
+    let held = scene.broker.own_queue("retry.held");
+    eventually("all are in the held queue", async || ready(&scene, &held).await >= 100).await;
     assert_eq!(ready(&scene, &scene.broker.queue).await, 0);
 }
