@@ -5,6 +5,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use steadfast::Origin;
 use steadfast::adapter::{Attempts, Cause, HEADER_PREFIX, RetryState};
 
+use crate::frame::{self, PACKED};
 use crate::record::Content;
 use crate::topology::text;
 
@@ -15,7 +16,7 @@ const PERSISTENT: u8 = 2;
 
 /// Headers that the broker acts on or rewrites on the way through a delay queue.
 fn is_active(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | "x-death" | "x-acquired-count" | DELIVERY_COUNT | RETRY)
+    matches!(name, "CC" | "BCC" | "x-death" | "x-acquired-count" | DELIVERY_COUNT | RETRY | PACKED)
         || name.starts_with("x-first-death-")
         || name.starts_with("x-last-death-")
 }
@@ -73,6 +74,7 @@ pub(crate) fn retry(content: &Content, state: RetryState) -> BasicProperties {
 
 /// Turns a message from the due queue back into the original. One that someone else put there starts afresh.
 pub(crate) fn restore(content: Content) -> (Content, RetryState) {
+    let content = frame::unpack(content);
     let Some(table) = content.header(RETRY).and_then(AMQPValue::as_field_table).map(FieldTable::inner) else {
         return (content, RetryState::default());
     };

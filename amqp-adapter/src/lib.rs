@@ -16,8 +16,13 @@
 //! ```
 
 mod acks;
+mod confirms;
 mod connection;
 mod copy;
+mod fault;
+mod frame;
+mod needs;
+mod nodes;
 mod outbox;
 mod prefetch;
 mod probation;
@@ -25,8 +30,11 @@ mod publisher;
 mod record;
 mod session;
 mod settings;
+mod setup;
+mod socket;
 mod source;
 mod subscription;
+mod tls;
 mod topology;
 
 pub use settings::Amqp;

@@ -4,20 +4,18 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::try_join_all;
-use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
-use lapin::{Channel, Confirmation, Connection};
 use steadfast::adapter::{Cause, Health, Id, Record, RetryState};
 
-use crate::connection::{Fault, connect};
-use crate::copy;
-use crate::record::{self, AmqpRecord};
-use crate::settings::Plan;
+use crate::confirms::{Confirms, Letter, Outcome};
+use crate::connection::{Connection, Fault, connect};
+use crate::record::AmqpRecord;
+use crate::settings::{DeadLetters, Plan};
+use crate::setup::{Scope, set_up};
+use crate::{copy, frame};
 
 const SLOW: Duration = Duration::from_secs(3);
-/// Room in the header frame for the other properties, and for the `x-death` that a delay queue adds.
-const FRAME_RESERVE: usize = 3072;
+const BLOCKED: &str = "publishing is blocked, so failed messages wait; check that the broker answers, and its alarms";
 pub(crate) const SUBJECT: &str = "copies";
 
 /// A copy to store before its original is acknowledged.
@@ -37,7 +35,14 @@ pub(crate) struct Publisher {
     plan: Arc<Plan>,
     consumer: String,
     health: Health,
-    link: Option<(Connection, Channel)>,
+    link: Option<Link>,
+}
+
+struct Link {
+    connection: Connection,
+    to_queues: Confirms,
+    /// Apart, because a missing or forbidden exchange closes its channel.
+    to_exchange: Confirms,
 }
 
 /// What became of a batch.
@@ -49,107 +54,132 @@ pub(crate) struct Published {
 
 impl Publisher {
     pub async fn connect(plan: Arc<Plan>, consumer: &str, health: Health) -> Result<Self, Fault> {
-        let mut publisher = Self { plan, consumer: consumer.to_owned(), health, link: None };
-        publisher.open().await?;
-        publisher.health.resolved(SUBJECT);
-        Ok(publisher)
-    }
-
-    /// Declaring again on each connection also brings back a queue that was deleted.
-    async fn open(&mut self) -> Result<Channel, Fault> {
-        if let Some((_, channel)) = self.link.as_ref().filter(|(_, channel)| channel.status().connected()) {
-            return Ok(channel.clone());
+        let link = Link::open(&plan, consumer).await?;
+        // Looking again on each connection also brings back a queue that was deleted.
+        let findings = set_up(&plan, &link.connection, Scope::Session).await?;
+        if !findings.is_empty() {
+            return Err(Fault::refused(findings.join(" | ")));
         }
-        let connection = connect(&self.plan, format!("steadfast {} (copies)", self.consumer)).await?;
-        self.plan.declare(&connection).await?;
-        let channel = connection.create_channel().await?;
-        channel.confirm_select(ConfirmSelectOptions::default()).await?;
-        self.link = Some((connection, channel.clone()));
-        Ok(channel)
+        health.resolved(SUBJECT);
+        Ok(Self { plan, consumer: consumer.to_owned(), health, link: Some(link) })
     }
 
     pub async fn publish(mut self, jobs: Vec<Job>) -> Published {
         let health = self.health.clone();
-        let outcome = {
-            let mut sending = pin!(self.send(&jobs));
+        let mut outcomes = vec![Outcome::Unknown; jobs.len()];
+        let sent = {
+            let mut sending = pin!(self.send(&jobs, &mut outcomes));
             match tokio::time::timeout(SLOW, &mut sending).await {
-                Ok(outcome) => outcome,
+                Ok(sent) => sent,
                 Err(_) => {
-                    health.problem(
-                        SUBJECT,
-                        "publishing is blocked, so failed messages wait; check that the broker answers, and its alarms",
-                    );
+                    health.problem(SUBJECT, BLOCKED);
                     sending.await
                 }
             }
         };
-        let (stored, problem) = outcome.unwrap_or_else(|fault| {
+        let problem = sent.unwrap_or_else(|fault| {
             self.link = None;
-            (vec![false; jobs.len()], Some(fault.text))
+            self.plan.nodes.pass_turn();
+            Some(fault.text)
         });
         if let Some(problem) = problem {
             health.problem(SUBJECT, format!("cannot store copies, so their messages wait: {problem}"));
         }
-        let mut stored = stored.into_iter();
-        let (stored, failed) = jobs.into_iter().partition(|_| stored.next() == Some(true));
+        let mut outcomes = outcomes.into_iter();
+        let (stored, failed) = jobs.into_iter().partition(|_| outcomes.next() == Some(Outcome::Stored));
         Published { publisher: self, stored, failed }
     }
 
-    /// Returns which jobs were stored, and why the others were not.
-    async fn send(&mut self, jobs: &[Job]) -> Result<(Vec<bool>, Option<String>), Fault> {
-        let channel = self.open().await?;
-        let negotiated = self.link.as_ref().map_or(0, |(connection, _)| connection.configuration().frame_max());
-        let frame_max = if negotiated == 0 { usize::MAX } else { negotiated as usize };
-        let now = SystemTime::now();
-        let queues: Vec<&ShortString> = jobs.iter().map(|job| job.queue(&self.plan, now)).collect();
-        let mandatory = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
-        let (channel, consumer) = (&channel, &self.consumer);
-        let confirmations = try_join_all(jobs.iter().zip(&queues).map(|(job, &queue)| async move {
-            let content = &job.record.content;
-            let properties = match &job.form {
-                Form::Retry(state) => copy::retry(content, *state),
-                Form::DeadLetter(cause) => copy::dead_letter(content, cause, consumer, job.record.origin()),
-            };
-            // The broker would close the connection, and so fail the whole batch.
-            if record::table_size(properties.headers().as_ref()) + FRAME_RESERVE > frame_max {
-                return Ok(Confirmation::NotRequested);
+    /// Fills in an outcome for each job, and says why the first that was not stored was not.
+    async fn send(&mut self, jobs: &[Job], outcomes: &mut [Outcome]) -> Result<Option<String>, Fault> {
+        let (plan, consumer) = (&*self.plan, &self.consumer);
+        let link = match self.link.take().filter(|link| link.connection.status().connected()) {
+            Some(link) => link,
+            None => Link::open(plan, consumer).await?,
+        };
+        let Link { connection, to_queues, to_exchange } = self.link.insert(link);
+        let (frame_max, now) = (connection.configuration().frame_max() as usize, SystemTime::now());
+        let (mut for_queues, mut for_exchange) = (Vec::new(), Vec::new());
+        for (job, outcome) in jobs.iter().zip(outcomes.iter_mut()) {
+            match job.letter(plan, consumer, frame_max, now) {
+                Ok(letter) if letter.exchange.is_none() => for_queues.push((letter, outcome)),
+                Ok(letter) => for_exchange.push((letter, outcome)),
+                Err(unsendable) => *outcome = unsendable,
             }
-            channel.basic_publish("".into(), queue.clone(), mandatory, &content.payload, properties).await?.await
-        }))
-        .await?;
-
-        // A returned message is acked too, and lapin may attach its return to another message's confirm. So a
-        // return counts against every copy in the batch that was bound for its queue.
-        let missing: Vec<&ShortString> = confirmations.iter().filter_map(returned_from).collect();
-        let stored: Vec<bool> = (confirmations.iter().zip(&queues))
-            .map(|(confirmation, queue)| confirmation.is_ack() && !missing.contains(queue))
-            .collect();
-        let problem = stored.iter().position(|stored| !stored).map(|index| match queues[index] {
-            _ if confirmations[index] == Confirmation::NotRequested => {
-                "a message's headers leave no room for ours; raise the broker's frame_max".to_owned()
-            }
-            queue if missing.contains(&queue) => format!("queue {queue} is gone, and will be declared again"),
-            queue => format!("queue {queue} refused them; check its length limit"),
-        });
-        if !missing.is_empty() {
-            self.link = None;
         }
-        Ok((stored, problem))
+        to_queues.send(connection, &mut for_queues).await?;
+        to_exchange.send(connection, &mut for_exchange).await?;
+        if for_queues.iter().any(|(_, outcome)| **outcome == Outcome::Returned) {
+            let findings = set_up(plan, connection, Scope::Copies).await?;
+            if !findings.is_empty() {
+                return Ok(Some(findings.join(" | ")));
+            }
+        }
+        Ok(jobs.iter().zip(outcomes).find_map(|(job, outcome)| job.problem(plan, now, outcome)))
     }
 }
 
-fn returned_from(confirmation: &Confirmation) -> Option<&ShortString> {
-    match confirmation {
-        Confirmation::Ack(returned) | Confirmation::Nack(returned) => Some(&returned.as_ref()?.delivery.routing_key),
-        Confirmation::NotRequested => None,
+impl Link {
+    async fn open(plan: &Plan, consumer: &str) -> Result<Self, Fault> {
+        let connection = connect(plan, format!("steadfast {consumer} (copies)")).await?;
+        Ok(Self { connection, to_queues: Confirms::default(), to_exchange: Confirms::default() })
     }
 }
 
 impl Job {
-    fn queue<'a>(&self, plan: &'a Plan, now: SystemTime) -> &'a ShortString {
-        match self.form {
-            Form::Retry(state) => plan.queue_for(state.waiting(now).delay),
-            Form::DeadLetter(_) => &plan.dlq,
+    /// The exchange, unless it goes straight to a queue, and the routing key.
+    fn address<'a>(&'a self, plan: &'a Plan, now: SystemTime) -> (Option<&'a ShortString>, &'a ShortString) {
+        match (&self.form, &plan.dead_letters) {
+            (Form::Retry(state), _) => (None, plan.queue_for(state.waiting(now).delay)),
+            (Form::DeadLetter(_), DeadLetters::Queue(name)) => (None, name),
+            (Form::DeadLetter(_), DeadLetters::Exchange { name, routing_key }) => {
+                (Some(name), routing_key.as_ref().unwrap_or(&self.record.content.routing_key))
+            }
         }
+    }
+
+    fn letter<'a>(
+        &'a self,
+        plan: &'a Plan,
+        consumer: &str,
+        frame_max: usize,
+        now: SystemTime,
+    ) -> Result<Letter<'a>, Outcome> {
+        let content = &self.record.content;
+        let (exchange, routing_key) = self.address(plan, now);
+        if exchange == Some(&content.exchange) && *routing_key == content.routing_key {
+            return Err(Outcome::WouldLoop);
+        }
+        let fitted = match &self.form {
+            Form::Retry(state) => frame::fit_retry(copy::retry(content, *state), &content.payload, frame_max),
+            Form::DeadLetter(cause) => {
+                let properties = copy::dead_letter(content, cause, consumer, self.record.origin());
+                frame::fit_dead_letter(properties, &content.payload, frame_max, exchange.is_none())
+            }
+        };
+        let (properties, body) = fitted.ok_or(Outcome::TooLarge)?;
+        Ok(Letter { exchange, routing_key, properties, body })
+    }
+
+    fn problem(&self, plan: &Plan, now: SystemTime, outcome: &Outcome) -> Option<String> {
+        Some(match (outcome, self.address(plan, now)) {
+            (Outcome::Stored, _) => return None,
+            (Outcome::Returned, (None, queue)) => format!("queue {queue} was gone, and is back"),
+            (Outcome::Returned, (Some(exchange), key)) => {
+                format!("exchange {exchange} routes the key \"{key}\" to no queue; bind one")
+            }
+            (Outcome::Nacked, (None, queue)) => format!("queue {queue} refused them; check its length limit"),
+            (Outcome::Nacked, (Some(exchange), _)) => {
+                format!("a queue behind exchange {exchange} refused them; check its length limit")
+            }
+            (Outcome::Refused(why), _) => why.clone(),
+            (Outcome::TooLarge, _) => {
+                "a message's own headers pass this connection's frame_max; raise it, or use a `dlq`".to_owned()
+            }
+            (Outcome::WouldLoop, _) => "a dead letter would be routed as its original was, and so come back; set \
+                                        another `dead_letter_exchange`, or a `dead_letter_routing_key`"
+                .to_owned(),
+            (Outcome::Unknown, _) => "the broker did not confirm them".to_owned(),
+        })
     }
 }

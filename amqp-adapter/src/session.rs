@@ -7,15 +7,15 @@ use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::try_join_all;
+use lapin::Channel;
 use lapin::message::Delivery as Delivered;
 use lapin::options::BasicAckOptions;
 use lapin::types::AMQPValue;
-use lapin::{Channel, Connection};
 use steadfast::adapter::{Command, Delivery, Epoch, Event, Flow, Intake, Link, MAX_DELAY, Record, RetryState};
 use tokio::time::{Instant, Sleep};
 
 use crate::acks::{Ack, Acks};
-use crate::connection::{Fault, connect};
+use crate::connection::{Connection, Fault, connect};
 use crate::copy::{self, DELIVERY_COUNT};
 use crate::outbox::Outbox;
 use crate::prefetch::Prefetch;

@@ -1,51 +1,131 @@
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use lapin::types::ShortString;
-use lapin::uri::AMQPUri;
 use serde::Deserialize;
 use steadfast::Error;
 
+use crate::nodes::{Nodes, Urls};
+use crate::tls::Tls;
 use crate::topology::DELAYS;
 
-/// A RabbitMQ queue to consume. It must exist, and is never redeclared or published to.
+/// A RabbitMQ queue to consume. One that exists is used as it is, and is never published to.
 ///
 /// Beside it the consumer declares the quorum queues `steadfast.<queue>.retry.*` and `steadfast.<queue>.dlq`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { url = \"amqp://localhost:5672\", queue = \"orders\" }")]
 #[must_use]
 pub struct Amqp {
-    url: String,
+    url: Urls,
+    #[serde(default)]
+    tls: Tls,
     queue: String,
+    #[serde(default)]
+    declare_source: bool,
+    #[serde(default)]
+    bindings: Vec<Binding>,
+    create_queues: Option<bool>,
     prefix: Option<String>,
     dlq: Option<String>,
+    dead_letter_exchange: Option<String>,
+    dead_letter_routing_key: Option<String>,
     #[serde(default, with = "humantime_serde")]
     max_hold: Option<Duration>,
 }
 
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { exchange = \"shop\", routing_key = \"order.*\" }")]
+struct Binding {
+    exchange: String,
+    #[serde(default)]
+    routing_key: String,
+}
+
 /// The settings, checked and with every name worked out.
 pub(crate) struct Plan {
-    pub uri: AMQPUri,
+    pub nodes: Nodes,
+    pub tls: Tls,
     pub source: ShortString,
+    pub declare_source: bool,
+    /// Exchanges and routing keys.
+    pub bindings: Vec<(ShortString, ShortString)>,
+    pub create_queues: bool,
     /// Where retries arrive when their time has come.
     pub due: ShortString,
     /// Where messages wait that must keep their order, or run alone. One consumer reads it at a time.
     pub held: ShortString,
     /// Shortest first.
     pub delays: Vec<(Duration, ShortString)>,
-    pub dlq: ShortString,
+    pub dead_letters: DeadLetters,
     pub max_hold: Duration,
+}
+
+pub(crate) enum DeadLetters {
+    Queue(ShortString),
+    /// With no routing key of its own, a dead letter keeps the original's.
+    Exchange {
+        name: ShortString,
+        routing_key: Option<ShortString>,
+    },
 }
 
 impl Amqp {
     /// Connects to `amqp://user:password@host:port/vhost`, or `amqps://` for TLS.
     pub fn new(url: impl Into<String>) -> Self {
-        Self { url: url.into(), queue: String::new(), prefix: None, dlq: None, max_hold: None }
+        Self::cluster([url])
+    }
+
+    /// Connects to the first of a cluster's nodes that answers, and moves on to the next after a fault.
+    pub fn cluster(urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            url: Urls(urls.into_iter().map(Into::into).collect()),
+            tls: Tls::default(),
+            queue: String::new(),
+            declare_source: false,
+            bindings: Vec::new(),
+            create_queues: None,
+            prefix: None,
+            dlq: None,
+            dead_letter_exchange: None,
+            dead_letter_routing_key: None,
+            max_hold: None,
+        }
+    }
+
+    /// Trusts the authorities in this PEM file, in place of the system's.
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.tls.ca = Some(path.into());
+        self
+    }
+
+    /// Presents a client certificate, from PEM files. To log in with it, end the URL in `?auth_mechanism=external`.
+    pub fn tls_certificate(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        (self.tls.certificate, self.tls.key) = (Some(certificate.into()), Some(key.into()));
+        self
     }
 
     /// The queue to consume.
     pub fn queue(self, queue: impl Into<String>) -> Self {
         Self { queue: queue.into(), ..self }
+    }
+
+    /// Whether to create the queue, as a quorum queue, if it is missing. Off by default, so that a misspelt name is
+    /// an error.
+    pub fn declare_source(self, declare_source: bool) -> Self {
+        Self { declare_source, ..self }
+    }
+
+    /// Binds the queue to an exchange, which must exist. It needs [`declare_source`](Self::declare_source).
+    pub fn bind(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
+        self.bindings.push(Binding { exchange: exchange.into(), routing_key: routing_key.into() });
+        self
+    }
+
+    /// Whether to create the consumer's own queues; on by default. If it is off and one is missing, the start fails
+    /// with a list of all that is needed.
+    pub fn create_queues(self, create: bool) -> Self {
+        Self { create_queues: Some(create), ..self }
     }
 
     /// Replaces `steadfast.<queue>` in the names of the consumer's own queues. No two source queues may share one.
@@ -58,6 +138,17 @@ impl Amqp {
         Self { dlq: Some(name.into()), ..self }
     }
 
+    /// Publishes dead letters to this exchange, in place of a dead-letter queue. One that it routes to no queue
+    /// stays unacknowledged.
+    pub fn dead_letter_exchange(self, name: impl Into<String>) -> Self {
+        Self { dead_letter_exchange: Some(name.into()), ..self }
+    }
+
+    /// The routing key for the [`dead_letter_exchange`](Self::dead_letter_exchange); by default the original's.
+    pub fn dead_letter_routing_key(self, key: impl Into<String>) -> Self {
+        Self { dead_letter_routing_key: Some(key.into()), ..self }
+    }
+
     /// How long a delivery may wait unacknowledged before it is moved to the consumer's own queue; 10 minutes by
     /// default. Keep it, plus the handler's timeout, below the broker's `consumer_timeout`.
     pub fn max_hold(self, max_hold: Duration) -> Self {
@@ -65,19 +156,8 @@ impl Amqp {
     }
 
     pub(crate) fn plan(&self) -> Result<Plan, Error> {
-        // The parser's own message could quote part of a password.
-        let mut uri: AMQPUri = self.url.parse().map_err(|_| {
-            Error::setting(
-                "amqp.url",
-                "is not an AMQP URL; write amqp://user:password@host:5672/vhost, with special characters percent-encoded",
-            )
-        })?;
-        // `amqp://host/` names the empty virtual host, which RabbitMQ cannot have.
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
-        // With the broker's default of 60 s, a silent broker goes unnoticed for two minutes.
-        uri.query.heartbeat.get_or_insert(15);
+        let nodes = Nodes::parse(&self.url)?;
+        self.tls.check(&nodes)?;
         let max_hold = self.max_hold.unwrap_or(Duration::from_secs(600));
         if !(Duration::from_secs(2)..=steadfast::adapter::MAX_DELAY).contains(&max_hold) {
             return Err(Error::setting("amqp.max_hold", "must be from 2s to 30days"));
@@ -87,36 +167,73 @@ impl Amqp {
         let own = |suffix: &str| name("amqp.prefix", format!("{prefix}.{suffix}"));
         let delays = DELAYS.iter().map(|&(delay, label)| Ok((delay, own(&format!("retry.{label}"))?)));
         let plan = Plan {
-            uri,
+            nodes,
+            tls: self.tls.clone(),
             source,
+            declare_source: self.declare_source,
+            bindings: self.checked_bindings()?,
+            create_queues: self.create_queues.unwrap_or(true),
             due: own("retry.due")?,
             held: own("retry.held")?,
             delays: delays.collect::<Result<_, Error>>()?,
-            dlq: self.dlq.clone().map_or_else(|| own("dlq"), |dlq| name("amqp.dlq", dlq))?,
+            dead_letters: self.dead_letters(own("dlq")?)?,
             max_hold,
         };
         let retries = || plan.delays.iter().map(|(_, name)| name).chain([&plan.due, &plan.held]);
         if retries().any(|name| *name == plan.source) {
             return Err(Error::setting("amqp.prefix", "gives a retry queue the source's name; choose another"));
         }
-        if retries().chain([&plan.source]).any(|name| *name == plan.dlq) {
+        if let DeadLetters::Queue(dlq) = &plan.dead_letters
+            && retries().chain([&plan.source]).any(|name| name == dlq)
+        {
             return Err(Error::setting("amqp.dlq", "is a queue that this consumer reads; choose another name"));
         }
         Ok(plan)
+    }
+
+    fn checked_bindings(&self) -> Result<Vec<(ShortString, ShortString)>, Error> {
+        if self.declare_source && self.create_queues == Some(false) {
+            return Err(Error::setting("amqp.declare_source", "is on, but `create_queues` is off; change one of them"));
+        }
+        if !self.declare_source && !self.bindings.is_empty() {
+            return Err(Error::setting(
+                "amqp.bindings",
+                "would change the source; turn on `declare_source` to allow it",
+            ));
+        }
+        let check = |Binding { exchange, routing_key: key }: &Binding| {
+            Ok((name("amqp.bindings", exchange.clone())?, routing_key("amqp.bindings", key)?))
+        };
+        self.bindings.iter().map(check).collect()
+    }
+
+    fn dead_letters(&self, default: ShortString) -> Result<DeadLetters, Error> {
+        let key = self.dead_letter_routing_key.as_ref().map(|key| routing_key("amqp.dead_letter_routing_key", key));
+        Ok(match (self.dlq.clone(), self.dead_letter_exchange.clone(), key.transpose()?) {
+            (Some(_), Some(_), _) => {
+                return Err(Error::setting("amqp.dlq", "is set as well as `dead_letter_exchange`; remove one of them"));
+            }
+            (_, None, Some(_)) => {
+                return Err(Error::setting("amqp.dead_letter_routing_key", "needs a `dead_letter_exchange`"));
+            }
+            (None, Some(exchange), routing_key) => {
+                DeadLetters::Exchange { name: name("amqp.dead_letter_exchange", exchange)?, routing_key }
+            }
+            (Some(dlq), None, None) => DeadLetters::Queue(name("amqp.dlq", dlq)?),
+            (None, None, None) => DeadLetters::Queue(default),
+        })
     }
 }
 
 fn name(key: &str, name: String) -> Result<ShortString, Error> {
     let printable = !name.is_empty() && !name.contains(char::is_control);
     let name = ShortString::try_new(name).ok().filter(|_| printable);
-    name.ok_or_else(|| Error::setting(key, "must give queue names of 1 to 255 bytes of printable text"))
+    name.ok_or_else(|| Error::setting(key, "must give names of 1 to 255 bytes of printable text"))
 }
 
-impl Plan {
-    /// The broker's address, without the account.
-    pub fn address(&self) -> String {
-        format!("{}:{}", self.uri.authority.host, self.uri.authority.port)
-    }
+fn routing_key(setting: &str, key: &str) -> Result<ShortString, Error> {
+    let key = ShortString::try_new(key).ok().filter(|_| !key.contains('\0'));
+    key.ok_or_else(|| Error::setting(setting, "must give routing keys of at most 255 bytes, without NUL"))
 }
 
 /// The URL is left out, since it holds the password.
@@ -137,14 +254,27 @@ mod tests {
     #[test]
     fn names_follow_the_queue() {
         let plan = orders().plan().unwrap();
-        assert_eq!((plan.due.as_str(), plan.dlq.as_str()), ("steadfast.orders.retry.due", "steadfast.orders.dlq"));
-        assert_eq!((plan.delays[0].1.as_str(), plan.uri.vhost.as_str()), ("steadfast.orders.retry.100ms", "/"));
+        assert_eq!(plan.due.as_str(), "steadfast.orders.retry.due");
+        assert!(matches!(&plan.dead_letters, DeadLetters::Queue(name) if name.as_str() == "steadfast.orders.dlq"));
+        assert_eq!((plan.delays[0].1.as_str(), plan.nodes.vhost()), ("steadfast.orders.retry.100ms", "/"));
     }
 
     #[test]
     fn bad_settings_are_refused_by_key_and_secrets_stay_out() {
         for (amqp, expected) in [
             (Amqp::new("app:hunter2@127.0.0.1").queue("orders"), "amqp.url"),
+            (Amqp::new("amqp://app:12/hunter2@127.0.0.1").queue("orders"), "amqp.url"),
+            (Amqp::new("amqp://app:hunter2@a,amqp://app:hunter2@b").queue("orders"), "amqp.url"),
+            (Amqp::cluster(["amqp://app:hunter2@a/one", "amqp://app:hunter2@b/two"]).queue("orders"), "amqp.url"),
+            (Amqp::cluster([""; 0]).queue("orders"), "amqp.url"),
+            (orders().tls_ca("ca.pem"), "amqp.tls"),
+            (Amqp::new("amqps://a?auth_mechanism=external").queue("orders"), "amqp.tls.certificate"),
+            (orders().bind("shop", "#"), "amqp.bindings"),
+            (orders().declare_source(true).bind("shop", "k".repeat(256)), "amqp.bindings"),
+            (orders().declare_source(true).create_queues(false), "amqp.declare_source"),
+            (orders().dlq("dead").dead_letter_exchange("dead"), "amqp.dlq"),
+            (orders().dead_letter_exchange(""), "amqp.dead_letter_exchange"),
+            (orders().dead_letter_routing_key("dead"), "amqp.dead_letter_routing_key"),
             (orders().queue(""), "amqp.queue"),
             (orders().queue("q".repeat(256)), "amqp.queue"),
             (orders().queue("q".repeat(250)), "amqp.prefix"),

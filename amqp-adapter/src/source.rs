@@ -9,10 +9,11 @@ use steadfast::Error;
 use steadfast::adapter::{Event, Link, Profile, Source, WaitsIn};
 use tokio::time::Instant;
 
-use crate::connection::{FaultKind, retry_wait};
+use crate::connection::{Fault, FaultKind, connect, retry_wait};
 use crate::record::AmqpRecord;
 use crate::session::Session;
-use crate::settings::Amqp;
+use crate::settings::{Amqp, Plan};
+use crate::setup::{Scope, set_up};
 
 const SUBJECT: &str = "connection";
 const UNREADABLE: &str = "consumption has halted at a message whose routing key, header name or property is not UTF-8; \
@@ -29,12 +30,15 @@ impl Source for Amqp {
 
     async fn run(self, link: Link<AmqpRecord>) -> Result<(), Error> {
         let plan = Arc::new(self.plan()?);
-        let address = plan.address();
+        let address = plan.nodes.to_string();
         let (mut epoch, mut failures, mut wait) = (0, 0, Duration::ZERO);
         let mut events = Vec::new();
         loop {
             let reopen = async {
                 tokio::time::sleep(wait).await;
+                if epoch == 0 {
+                    check(&plan, &link.consumer).await?;
+                }
                 Session::open(&plan, &link, epoch + 1).await
             };
             let opened = tokio::select! {
@@ -67,16 +71,24 @@ impl Source for Amqp {
                 }
                 // Later refusals are waited out: a queue that is being replaced comes back.
                 Err(fault) if fault.kind == FaultKind::Refused && epoch == 0 => {
-                    return Err(Error::Broker(format!("RabbitMQ at {address} refused: {}", fault.text)));
+                    return Err(Error::Broker(format!("cannot consume from RabbitMQ at {address}: {}", fault.text)));
                 }
                 Err(fault) => fault,
             };
             link.health
                 .problem(SUBJECT, format!("cannot consume from RabbitMQ at {address} ({}); trying again", fault.text));
+            plan.nodes.pass_turn();
             wait = retry_wait(failures);
             failures = failures.saturating_add(1);
         }
     }
+}
+
+/// Looks at everything once, so that one error can list all that is missing.
+async fn check(plan: &Plan, consumer: &str) -> Result<(), Fault> {
+    let connection = connect(plan, format!("steadfast {consumer} (set-up)")).await?;
+    let findings = set_up(plan, &connection, Scope::Start).await?;
+    if findings.is_empty() { Ok(()) } else { Err(Fault::refused(plan.needs(&findings))) }
 }
 
 /// Ends when the engine closes. Its other commands concern channels that are gone.

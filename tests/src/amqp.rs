@@ -1,8 +1,8 @@
 use futures_util::future::join_all;
 use lapin::message::Delivery;
 use lapin::options::{
-    BasicGetOptions, BasicPublishOptions, ConfirmSelectOptions, ExchangeDeclareOptions, QueueBindOptions,
-    QueueDeclareOptions, QueueDeleteOptions,
+    BasicGetOptions, BasicPublishOptions, ConfirmSelectOptions, ExchangeDeclareOptions, ExchangeDeleteOptions,
+    QueueBindOptions, QueueDeclareOptions, QueueDeleteOptions,
 };
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, ExchangeKind, Queue};
@@ -10,7 +10,7 @@ use steadfast::testing::{DeadLetter, TestMessage};
 use steadfast_amqp::Amqp;
 
 use crate::servers::{self, Server};
-use crate::{Broker, clean_up, parse_dead_letter, unique_name};
+use crate::{Broker, clean_up, parse_dead_letter, rabbitmqctl, unique_name};
 
 /// A quorum queue on a real RabbitMQ, behind a fanout exchange of the same name.
 pub struct AmqpFixture {
@@ -18,7 +18,9 @@ pub struct AmqpFixture {
     pub url: String,
     /// The source queue.
     pub queue: String,
-    connection: Connection,
+    connection: tokio::sync::Mutex<Connection>,
+    /// Arguments for `rabbitmqctl`, to be run last to first.
+    pub(crate) undo: parking_lot::Mutex<Vec<Vec<String>>>,
     _server: Server,
 }
 
@@ -27,6 +29,13 @@ impl AmqpFixture {
     pub const DELAY_QUEUES: [&str; 8] =
         ["retry.100ms", "retry.500ms", "retry.2s", "retry.8s", "retry.30s", "retry.2m", "retry.10m", "retry.1h"];
 
+    pub(crate) async fn at(url: String, server: Server) -> Self {
+        let connection = connect(&url).await.into();
+        let fixture = Self { url, queue: unique_name(), connection, undo: Default::default(), _server: server };
+        fixture.declare_source("quorum").await;
+        fixture
+    }
+
     /// The name of one of the consumer's own queues.
     pub fn own_queue(&self, suffix: &str) -> String {
         format!("steadfast.{}.{suffix}", self.queue)
@@ -34,24 +43,45 @@ impl AmqpFixture {
 
     /// A new channel with confirms on.
     pub async fn channel(&self) -> Channel {
-        let channel = self.connection.create_channel().await.unwrap();
+        let mut connection = self.connection.lock().await;
+        if !connection.status().connected() {
+            *connection = connect(&self.url).await;
+        }
+        let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
         channel
     }
 
     /// Declares the source queue, of this type, and binds it.
     pub async fn declare_source(&self, kind: &str) {
-        let (channel, name) = (self.channel().await, || self.queue.as_str().into());
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into()));
-        let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
-        channel.queue_declare(name(), durable, arguments).await.unwrap();
-        let transient = ExchangeDeclareOptions { auto_delete: true, ..ExchangeDeclareOptions::default() };
-        channel.exchange_declare(name(), ExchangeKind::Fanout, transient, FieldTable::default()).await.unwrap();
+        self.declare_source_with(arguments).await;
+    }
+
+    /// Declares the source queue, with these arguments, and binds it.
+    pub async fn declare_source_with(&self, arguments: FieldTable) {
+        let (channel, name) = (self.channel().await, || self.queue.as_str().into());
+        channel.queue_declare(name(), durable(), arguments).await.unwrap();
+        let lasting = ExchangeDeclareOptions { durable: true, ..ExchangeDeclareOptions::default() };
+        channel.exchange_declare(name(), ExchangeKind::Fanout, lasting, FieldTable::default()).await.unwrap();
         channel
             .queue_bind(name(), name(), "".into(), QueueBindOptions::default(), FieldTable::default())
             .await
             .unwrap();
+    }
+
+    /// The name of an exchange for dead letters, and of a queue behind it. Neither exists until it is declared.
+    pub fn team_dlx(&self) -> String {
+        format!("dead.{}", self.queue)
+    }
+
+    /// Declares [`team_dlx`](Self::team_dlx), and its queue with this binding.
+    pub async fn declare_team_dlx(&self, kind: ExchangeKind, key: &str, binding: FieldTable) {
+        let (channel, name) = (self.channel().await, || self.team_dlx().into());
+        channel.exchange_declare(name(), kind, ExchangeDeclareOptions::default(), FieldTable::default()).await.unwrap();
+        channel.queue_declare(name(), durable(), FieldTable::default()).await.unwrap();
+        channel.queue_bind(name(), name(), key.into(), QueueBindOptions::default(), binding).await.unwrap();
     }
 
     /// Deletes a queue.
@@ -97,11 +127,7 @@ impl Broker for AmqpFixture {
 
     async fn create() -> Self {
         let server = servers::rabbitmq().await;
-        let connected = Connection::connect(&server.address, ConnectionProperties::default()).await;
-        let connection = connected.unwrap_or_else(|error| panic!("no RabbitMQ at STEADFAST_TEST_AMQP: {error}"));
-        let fixture = Self { url: server.address.clone(), queue: unique_name(), connection, _server: server };
-        fixture.declare_source("quorum").await;
-        fixture
+        Self::at(server.address.clone(), server).await
     }
 
     fn source(&self) -> Amqp {
@@ -137,13 +163,29 @@ impl Drop for AmqpFixture {
             .into_iter()
             .chain(["retry.due", "retry.held", "dlq"])
             .map(|suffix| self.own_queue(suffix));
-        let queues: Vec<_> = own.chain([self.queue.clone()]).collect();
+        let exchanges = [self.queue.clone(), self.team_dlx()];
+        let queues: Vec<_> = own.chain(exchanges.clone()).collect();
         clean_up(async {
-            let connection = Connection::connect(&self.url, ConnectionProperties::default()).await.unwrap();
+            let connection = connect(&self.url).await;
             let channel = connection.create_channel().await.unwrap();
             for queue in queues {
                 channel.queue_delete(queue.into(), QueueDeleteOptions::default()).await.unwrap();
             }
+            for exchange in exchanges {
+                channel.exchange_delete(exchange.into(), ExchangeDeleteOptions::default()).await.unwrap();
+            }
         });
+        for arguments in self.undo.get_mut().iter().rev() {
+            clean_up(async { drop(rabbitmqctl(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).await) });
+        }
     }
+}
+
+async fn connect(url: &str) -> Connection {
+    let connected = Connection::connect(url, ConnectionProperties::default()).await;
+    connected.unwrap_or_else(|error| panic!("no RabbitMQ at STEADFAST_TEST_AMQP: {error}"))
+}
+
+fn durable() -> QueueDeclareOptions {
+    QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() }
 }

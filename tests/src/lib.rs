@@ -1,6 +1,7 @@
 //! Fixtures for tests on real brokers. Each has topics or queues of its own, and removes them when it is dropped.
 
 mod amqp;
+mod amqp_control;
 mod kafka;
 mod kafka_access;
 mod servers;
@@ -9,6 +10,7 @@ use std::future::Future;
 use std::time::Duration;
 
 pub use amqp::AmqpFixture;
+pub use amqp_control::{AMQP_PASSWORD, amqp_certificate, rabbitmqctl, restart_rabbitmq};
 pub use kafka::KafkaFixture;
 pub use kafka_access::{Listener, certificate, unsigned_jwt};
 use steadfast::adapter::{Reason, Source};

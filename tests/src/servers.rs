@@ -29,6 +29,12 @@ pub(crate) async fn rabbitmq() -> Server {
     find("STEADFAST_TEST_AMQP", image, 5672, |port| format!("amqp://guest:guest@127.0.0.1:{port}/%2f")).await
 }
 
+/// Something that only the RabbitMQ of `scripts/brokers` has.
+pub(crate) fn scripted_rabbitmq(what: &str) -> String {
+    let variable = format!("STEADFAST_TEST_AMQP_{what}");
+    std::env::var(&variable).unwrap_or_else(|_| panic!("{variable} is not set; run the tests with scripts/test"))
+}
+
 async fn find(
     variable: &str,
     image: ContainerRequest<impl Image + 'static>,

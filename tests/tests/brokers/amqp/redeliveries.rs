@@ -1,0 +1,77 @@
+//! Messages that come back to a queue with a delivery limit.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use steadfast::testing::guarantees;
+use steadfast::{BreakerState, Consumer, Downstream};
+use steadfast_tests::{Broker, CONSUMER, eventually};
+
+use super::relay::Relay;
+use super::{Scene, ready};
+use crate::scene::{fail_if, ms, numbered, quick_retry};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_open_breaker_cancels_the_consumer_and_long_held_messages_move_to_our_own_queue() {
+    let scene = Scene::new().await;
+    let down = Arc::new(AtomicBool::new(true));
+    let is_down = Arc::clone(&down);
+    scene.publish(numbered(0..300, 1)).await;
+    let consumer = Consumer::new(CONSUMER, scene.broker.source().max_hold(ms(2000))).retry(quick_retry());
+    let running = scene.start(consumer, move |_| async move { fail_if(is_down.load(SeqCst)) });
+    running.until("the breaker is open", |status| status.breaker == BreakerState::Open).await;
+    let consumers = async || scene.broker.inspect(&scene.broker.queue).await.unwrap().consumer_count();
+    eventually("the consumer is cancelled", async || consumers().await == 0).await;
+    let due = scene.broker.own_queue("retry.due");
+    eventually("they have all moved", async || ready(&scene, &due).await == 300).await;
+
+    down.store(false, SeqCst);
+    scene.until_successes(300).await;
+    running.stop().await;
+    assert!(scene.history.calls().iter().all(|call| !call.succeeded || call.attempt == 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn more_cut_connections_than_the_delivery_limit_lose_nothing() {
+    let scene = Scene::new().await;
+    let relay = Relay::to(&scene).await;
+    let hang = Arc::new(AtomicBool::new(true));
+    let start = || {
+        let hang = Arc::clone(&hang);
+        let consumer = Consumer::new(CONSUMER, relay.source()).downstream(Downstream::new("d").timeout(ms(600_000)));
+        scene.start(
+            consumer,
+            move |_| async move { if hang.load(SeqCst) { std::future::pending().await } else { Ok(()) } },
+        )
+    };
+    scene.publish(numbered(0..10, 1)).await;
+    // A new consumer every few cuts keeps the reconnect backoff short.
+    for _ in 0..8 {
+        let running = start();
+        for cuts in 0..3 {
+            running.until("all ten are running", |it| it.stats.running == 10 && it.stats.cut_off == cuts * 10).await;
+            relay.cut(true);
+        }
+        running.crash().await;
+    }
+    hang.store(false, SeqCst);
+    let running = start();
+    eventually("all have succeeded", async || guarantees::no_loss(&scene.evidence().await).is_ok()).await;
+    running.stop().await;
+    assert!(scene.history.calls().iter().all(|call| call.attempt == 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn often_redelivered_messages_are_safe_before_any_handler_runs() {
+    let scene = Scene::new().await;
+    scene.publish(numbered(0..100, 1)).await;
+    for _ in 0..2 {
+        scene.broker.peek(&scene.broker.queue).await;
+    }
+    let running = scene.start(scene.consumer(), async |_| std::future::pending().await);
+    running.until("a handler runs", |status| status.stats.running > 0).await;
+    running.crash().await;
+    let due = scene.broker.own_queue("retry.due");
+    eventually("all are in the due queue", async || ready(&scene, &due).await == 100).await;
+    assert_eq!(ready(&scene, &scene.broker.queue).await, 0);
+}
