@@ -166,7 +166,7 @@ impl Job {
             (Outcome::Stored, _) => return None,
             (Outcome::Returned, (None, queue)) => format!("queue {queue} was gone, and is back"),
             (Outcome::Returned, (Some(exchange), key)) => {
-                format!("exchange {exchange} routes the key \"{key}\" to no queue; bind one")
+                format!("exchange {exchange} routes the key {:?} to no queue; bind one", key.as_str())
             }
             (Outcome::Nacked, (None, queue)) => format!("queue {queue} refused them; check its length limit"),
             (Outcome::Nacked, (Some(exchange), _)) => {

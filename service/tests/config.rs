@@ -26,7 +26,11 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
 
 #[test]
 fn the_samples_in_the_docs_are_valid() {
-    let page = concat!(include_str!("../../docs/binary.md"), include_str!("../../docs/kafka-clusters.md"));
+    let page = concat!(
+        include_str!("../../docs/binary.md"),
+        include_str!("../../docs/kafka-clusters.md"),
+        include_str!("../../docs/rabbitmq-clusters.md")
+    );
     let samples: Vec<_> = page.split("```toml").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(samples.len() >= 2);
     for sample in samples {
@@ -92,6 +96,9 @@ fn a_bad_source_is_refused_without_its_secrets() {
         (r#"amqp = "amqp://guest:hunter2@db""#, "amqp", "wrong type"),
         (r#"amqp = { url = amqp://guest:hunter2@db, queue = "q" }"#, "amqp.url", "quotes"),
         (r#"amqp = { url = "ampq://guest:hunter2@db", queue = "q" }"#, "amqp.url", "amqp://"),
+        (r#"amqp = { url = ["amqp://db", "guest:hunter2@db"], queue = "q" }"#, "amqp.url", "amqp://"),
+        (r#"amqp = { url = [], queue = "q" }"#, "amqp.url", "at least one"),
+        (r#"amqp = { url = "amqps://db", queue = "q", tls.certificate = "c.pem" }"#, "amqp.tls.key", "is missing"),
         (r#"amqp = { url = "amqp://guest:hunter2@db" }"#, "amqp.queue", "is missing"),
         (r#"kafka = { brokers = "db:9092", topics = [] }"#, "kafka.topics", "topic"),
         (r#"kafka = { brokers = "db:9092", topics = "orders" }"#, "kafka.topics", "a list"),

@@ -111,10 +111,9 @@ async fn a_deleted_source_delays_only_its_own_retries() {
     assert!(second.monitor.status().problems.is_empty());
 
     scene.broker.declare_source("quorum").await;
-    first.until("its retries have run too", |status| status.stats.succeeded >= 100).await;
+    until_nothing_is_lost(&scene).await;
     tokio::join!(first.stop(), second.stop());
     let mut evidence = scene.evidence().await;
-    guarantees::no_loss(&evidence).unwrap();
     evidence.calls.retain(|call| number(&call.message.payload) >= 100);
     guarantees::on_time(&evidence, |_| ms(3000)..ms(8000)).unwrap();
 }

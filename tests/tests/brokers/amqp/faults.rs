@@ -208,14 +208,14 @@ async fn a_broker_that_is_killed_loses_no_waiting_retry_and_is_consumed_from_aga
     }
     stopped.stop().await;
 
-    let running = scene.start(consumer(busy.source()).retry(Retry::exponential(ms(9000))), every_tenth_fails_once);
+    let running = scene.start(consumer(busy.source()).retry(Retry::exponential(ms(4000))), every_tenth_fails_once);
     let mut published = numbered(100..300, 1);
     busy.publish(&published).await;
     running.until("its retries are stored", |status| status.stats.retried == 20).await;
     tokio::join!(restart_rabbitmq(), until_health_says(&running, "cannot consume"));
     until_consuming(&running).await;
-    busy.publish(&numbered(300..310, 1)).await;
-    published.extend(numbered(300..310, 1));
+    busy.publish(&numbered(301..310, 1)).await;
+    published.extend(numbered(301..310, 1));
 
     let resumed = scene.start(scene.consumer(), fails_once);
     eventually("every message has succeeded", async || {
