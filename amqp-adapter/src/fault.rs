@@ -47,17 +47,16 @@ impl Fault {
                     None => Self::passing(reason.as_str()),
                 }
             }
-            (ErrorKind::IOError(_) | ErrorKind::InvalidConnectionState(_), AMQPScheme::AMQPS) => Self::passing(
-                "the connection ended before the login; check that the port speaks AMQP over TLS, and whether it \
-                 needs `tls.certificate`",
-            ),
-            (ErrorKind::AuthProviderError(why), _) => {
-                Self::refused(format!("{why}; check the URL's auth_mechanism against the broker's auth_mechanisms"))
+            (_, scheme) => {
+                let port = match scheme {
+                    AMQPScheme::AMQP => "if the port expects TLS, write amqps://",
+                    AMQPScheme::AMQPS => "check that the port speaks AMQP, and whether it needs `tls.certificate`",
+                };
+                // The broker hangs up on a mechanism that it does not offer.
+                let mechanism = uri.query.auth_mechanism.map(|it| format!("; the broker's auth_mechanisms need {it}"));
+                let mechanism = mechanism.unwrap_or_default();
+                Self::passing(format!("the connection ended before the login ({error}); {port}{mechanism}"))
             }
-            (_, AMQPScheme::AMQP) => {
-                Self::passing(format!("the port does not answer in AMQP ({error}); if it expects TLS, write amqps://"))
-            }
-            _ => Self::passing(error.to_string()),
         }
     }
 

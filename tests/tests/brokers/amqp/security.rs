@@ -63,10 +63,6 @@ async fn a_login_that_cannot_work_ends_the_start_with_its_cause() {
     for (source, cause) in [
         (source(&scene, &wrong_password), "name and password"),
         (source(&scene, &changed(&plain, |uri| uri.vhost = "no-such-host".into())), "virtual host exists"),
-        (
-            source(&scene, &changed(&plain, |uri| uri.query.auth_mechanism = Some(SASLMechanism::RabbitCrDemo))),
-            "auth_mechanisms",
-        ),
         (source(&scene, &tls), "set `tls.ca`"),
         (source(&scene, &tls).tls_ca(amqp_certificate("stranger.pem")), "is not trusted"),
         (trusting(&scene, &changed(&tls, |uri| uri.authority.host = "localhost".into())), "host name"),
@@ -84,10 +80,12 @@ async fn a_login_that_cannot_work_ends_the_start_with_its_cause() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_port_that_hangs_up_is_reported_with_the_likely_cause() {
     let scene = Scene::new().await;
-    let tls = scene.broker.tls_uri();
+    let (tls, mut not_offered) = (scene.broker.tls_uri(), scene.broker.uri());
+    not_offered.query.auth_mechanism = Some(SASLMechanism::RabbitCrDemo);
     for (source, cause) in [
         (source(&scene, &AMQPUri { scheme: AMQPScheme::AMQP, ..tls.clone() }), "write amqps://"),
         (presenting(trusting(&scene, &tls), "stranger"), "`tls.certificate`"),
+        (source(&scene, &not_offered), "auth_mechanisms need RABBIT-CR-DEMO"),
     ] {
         let running = scene.start(consumer(source), async |_| Ok(()));
         until_health_says(&running, cause).await;
