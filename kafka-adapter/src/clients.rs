@@ -1,6 +1,7 @@
 //! The librdkafka settings of each client that the adapter opens.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdkafka::client::ClientContext;
 use rdkafka::config::{ClientConfig, FromClientConfigAndContext, RDKafkaLogLevel};
@@ -23,6 +24,8 @@ const MEMBER_ONLY: [&str; 3] = [
 ];
 /// The most requests that an idempotent producer can keep in order.
 const MAX_IN_FLIGHT: i64 = 5;
+const SESSION_MS: &str = "10000";
+const HEARTBEAT_MS: &str = "1000";
 
 /// A client's settings. Only a client that is created through this gets OAUTHBEARER tokens.
 pub(crate) struct Config {
@@ -101,11 +104,20 @@ impl Plan {
         if !self.properties.is("group.protocol", "consumer") {
             defaults.extend([
                 ("partition.assignment.strategy", "cooperative-sticky"),
-                ("session.timeout.ms", "10000"),
-                ("heartbeat.interval.ms", "1000"),
+                ("session.timeout.ms", SESSION_MS),
+                ("heartbeat.interval.ms", HEARTBEAT_MS),
             ]);
         }
         self.config(&defaults).for_reading(&self.group)
+    }
+
+    /// How long a member can be frozen without being evicted. On the newer protocol only the broker knows, and its
+    /// default allows more than this.
+    pub fn tolerated_silence(&self) -> Duration {
+        let millis = |name, default: &str| self.properties.number(name).or(default.parse().ok()).unwrap_or(0);
+        let spare =
+            millis("session.timeout.ms", SESSION_MS).saturating_sub(millis("heartbeat.interval.ms", HEARTBEAT_MS));
+        Duration::from_millis(spare.try_into().unwrap_or(0))
     }
 
     pub fn log_reader_config(&self) -> Config {

@@ -70,6 +70,7 @@ impl Driver {
             (false, false) => Mode::Log,
         };
         let now = Instant::now();
+        let lease = Lease::new(now).within(plan.tolerated_silence());
         Self {
             plan,
             link,
@@ -83,7 +84,7 @@ impl Driver {
             evicted: false,
             close_by: None,
             ping: None,
-            lease: Lease::new(now),
+            lease,
             committed: HashMap::default(),
             last_poll: now,
             next_commit: now,
