@@ -221,7 +221,7 @@ async fn a_retry_that_cannot_be_stored_stays_in_the_source_through_a_restart() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_dead_letter_whose_topic_is_gone_stays_in_the_source_until_a_restart_creates_it() {
     let scene = Scene::new().await;
-    let start = || scene.start(scene.consumer(), async |_| Err(Failure::reject("bad")));
+    let start = || scene.start(scene.consumer().grace(ms(500)), async |_| Err(Failure::reject("bad")));
     let running = start();
     scene.broker.watch().settled(1).await;
     scene.delete(&scene.broker.dlq_topic()).await;

@@ -19,7 +19,7 @@ async fn scaling_repeats_nothing(properties: Properties<'_>, order: Order, is_st
             move |message: Message| async move {
                 let slow = message.key() == Some(b"hot") && order == Order::Key && scaling.is_on();
                 sleep(ms(if slow { 200 } else { u64::from(number(message.payload()) % 10) })).await;
-                fail_if(number(message.payload()) % 16 == 1 && message.attempt() == 1)
+                fail_if(number(message.payload()) % 17 == 1 && message.attempt() == 1)
             },
         )
     };

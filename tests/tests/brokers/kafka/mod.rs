@@ -19,7 +19,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rdkafka::admin::{AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::FutureRecord;
+use rdkafka::producer::{FutureRecord, Producer};
 use steadfast::Consumer;
 use steadfast::testing::TestMessage;
 use steadfast::testing::guarantees::{self, Evidence};
@@ -126,9 +126,10 @@ impl Scene {
         .await;
     }
 
+    /// It asks through the producer, which then knows of them too.
     async fn until_partitions(&self, topic: &str, count: usize) {
         eventually(&format!("{topic} has {count} partitions"), async || {
-            let metadata = self.broker.admin.inner().fetch_metadata(Some(topic), Duration::from_secs(30));
+            let metadata = self.broker.producer.client().fetch_metadata(Some(topic), Duration::from_secs(30));
             metadata.unwrap().topics()[0].partitions().len() == count
         })
         .await;
