@@ -1,5 +1,6 @@
 //! The group member. Its rebalances are answered outside librdkafka's callback, so that polling never stops.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -18,8 +19,8 @@ use crate::keyring::Enrolled;
 use crate::offsets::list;
 use crate::settings::{Plan, Route};
 use crate::state::partition::{Commit, Partition, Start};
+use crate::topology::TIMEOUT;
 
-const SEEK_TIMEOUT: Duration = Duration::from_secs(3);
 const COMMIT_TRIES: usize = 20;
 const COMMIT_RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -40,6 +41,7 @@ pub(crate) struct Listener {
 pub(crate) struct Group {
     pub consumer: Enrolled<BaseConsumer<Listener>>,
     is_static: bool,
+    cluster: OnceLock<String>,
 }
 
 impl Group {
@@ -48,7 +50,13 @@ impl Group {
         let driver = thread::current();
         let wake = |consumer: &mut BaseConsumer<_>| consumer.set_nonempty_callback(move || driver.unpark());
         let consumer = plan.consumer_config().create_prepared(Listener::default(), wake).map_err(config_error)?;
-        Ok(Self { consumer, is_static: plan.properties.get("group.instance.id").is_some() })
+        Ok(Self { consumer, cluster: OnceLock::new(), is_static: plan.properties.get("group.instance.id").is_some() })
+    }
+
+    /// Names a retry topic among clusters, since tools that mirror a group copy its commit metadata.
+    pub fn log_name(&self, route: &Route) -> String {
+        let cluster = self.cluster.get_or_init(|| self.consumer.client().fetch_cluster_id(TIMEOUT).unwrap_or_default());
+        format!("{cluster}:{}", route.retry)
     }
 
     pub fn take_rebalance(&self) -> Option<Rebalance> {
@@ -94,7 +102,7 @@ impl Group {
 
     pub fn rewind(&self, Start { route, number, offset, .. }: &Start) -> KafkaResult<()> {
         self.consumer.resume(&list([(&*route.source, *number)]))?;
-        self.consumer.seek(&route.source, *number, Offset::Offset(*offset), SEEK_TIMEOUT)
+        self.consumer.seek(&route.source, *number, Offset::Offset(*offset), TIMEOUT)
     }
 
     /// Only a synchronous commit reports failure.
@@ -107,7 +115,7 @@ impl Group {
         for (route, number, Commit { offset, notes }) in commits {
             let mut element = offsets.add_partition(&route.source, number);
             element.set_offset(Offset::Offset(offset))?;
-            element.set_metadata(notes.encode(&route.retry, number));
+            element.set_metadata(notes.encode(&self.log_name(route), number));
         }
         let mut tries = 0;
         while offsets.count() > 0 {

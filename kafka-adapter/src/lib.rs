@@ -32,6 +32,7 @@ mod source;
 mod state;
 mod subscription;
 mod token;
+mod topic_ids;
 mod topology;
 mod writer;
 

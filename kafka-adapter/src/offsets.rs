@@ -1,6 +1,6 @@
 //! Asking the cluster for offsets, many partitions at a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
@@ -18,13 +18,21 @@ pub(crate) fn list<'a>(partitions: impl IntoIterator<Item = (&'a str, i32)>) -> 
     list
 }
 
-/// The offsets that each of these partitions holds.
+/// The offsets that each of these partitions holds. One without a leader is left out.
 pub(crate) fn held(
     consumer: &BaseConsumer<impl ConsumerContext>,
     topic: &str,
     partitions: impl IntoIterator<Item = i32>,
 ) -> KafkaResult<BTreeMap<i32, Range<i64>>> {
-    let partitions: Vec<i32> = partitions.into_iter().collect();
+    let mut partitions: BTreeSet<i32> = partitions.into_iter().collect();
+    if !partitions.is_empty() {
+        // It would fail the question for all of them.
+        let metadata = consumer.fetch_metadata(Some(topic), TIMEOUT)?;
+        let all = metadata.topics().iter().flat_map(|topic| topic.partitions());
+        let led: BTreeSet<i32> =
+            all.filter(|partition| partition.leader() >= 0).map(|partition| partition.id()).collect();
+        partitions = &partitions & &led;
+    }
     if partitions.is_empty() {
         return Ok(BTreeMap::new());
     }

@@ -113,7 +113,7 @@ fn start(plan: Arc<Plan>, link: Link<KafkaRecord>, runtime: &Handle) -> Result<O
     subscription.subscribe(&group, routes)?;
     subscription.follow(Arc::downgrade(&group))?;
     link.health.started();
-    Ok(Some(Driver::new(plan, link, waker, group, writer)))
+    Driver::new(plan, link, waker, group, writer).map(Some)
 }
 
 /// Polls a member that has not subscribed, and fails if its login was refused.

@@ -77,7 +77,10 @@ impl Subscription {
             }
         }
         unnameable.into_iter().for_each(|fault| report.fault(fault));
-        if judged(Verdict::Refused).any(|route| self.plan.naming.topics.contains(&route.source)) {
+        // A drain that left a topic out would end with its retries still waiting.
+        if (self.plan.drain && !report.is_empty())
+            || judged(Verdict::Refused).any(|route| self.plan.naming.topics.contains(&route.source))
+        {
             return Err(Problem::Lasting(Error::Broker(report.describe(&self.plan, &new))));
         }
         if report.is_empty() {

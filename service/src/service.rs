@@ -35,7 +35,7 @@ pub enum ServiceError {
     #[error("another metrics recorder is installed; remove it, or run without the admin server")]
     Recorder,
     /// A consumer ended with an error. If several did, this is the first, and the others are logged.
-    #[error("consumer `{}`: {}", printable(name), printable(&error.to_string()))]
+    #[error("consumer `{}`: {}", printable(name), error.to_string().lines().map(printable).collect::<Vec<_>>().join("\n"))]
     Consumer {
         /// The consumer's name.
         name: String,

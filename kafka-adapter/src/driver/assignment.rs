@@ -1,9 +1,10 @@
 //! Taking partitions over, and handing them on.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{CommitMode, Consumer};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use steadfast::Error;
 use steadfast::adapter::{CLOSE_TIMEOUT, Epoch};
 
@@ -55,7 +56,7 @@ impl Driver {
         let epochs: Vec<Epoch> = revoked.map(|partition| partition.epoch).collect();
         if self.group.consumer.assignment_lost() {
             self.link.health.problem(MEMBERSHIP, EVICTED);
-            self.evicted = true;
+            (self.evicted, self.owes_a_crash) = (true, true);
             self.pauses.end(&self.group, &self.partitions, &epochs).map_err(client_error)?;
             self.partitions.lose(epochs);
             return self.group.answer(&rebalance, &[]).map_err(client_error);
@@ -90,7 +91,7 @@ impl Driver {
     }
 
     fn take_over(&mut self, rebalance: Rebalance, tries: u32) -> Result<(), Error> {
-        let starts = match self.starts(&rebalance.partitions) {
+        let mut starts = match self.starts(&rebalance.partitions) {
             Ok(starts) => starts,
             Err(problem) => {
                 let cause = match problem {
@@ -111,6 +112,9 @@ impl Driver {
         (self.evicted, self.has_joined) = (false, true);
         self.link.health.resolved(MEMBERSHIP);
         if !starts.is_empty() {
+            // This process did not die. What cut it off most likely did the same to the last owners of the rest.
+            let owed = u32::from(std::mem::take(&mut self.owes_a_crash));
+            starts.iter_mut().for_each(|start| start.notes.crashes = start.notes.crashes.saturating_sub(owed));
             tracing::info!(consumer = self.link.consumer, partitions = starts.len(), "was assigned partitions");
         }
         let epochs: Vec<Epoch> = starts.iter().map(|start| self.partitions.own(start.clone())).collect();
@@ -133,8 +137,25 @@ impl Driver {
     }
 
     fn commit_last(&self, of: impl Fn(&&Partition) -> bool) -> KafkaResult<()> {
-        let commits = self.partitions.iter().filter(of).map(|it| (&*it.route, it.number, it.last_commit()));
-        self.group.commit(commits, CommitMode::Sync)
+        let commits = self.partitions.iter().filter(&of).map(|it| (&*it.route, it.number, it.last_commit()));
+        match self.group.commit(commits, CommitMode::Sync) {
+            // Nothing of a deleted topic can run again.
+            Err(KafkaError::ConsumerCommit(
+                RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::UnknownTopicId,
+            )) => {
+                let exists = |it: &&Partition| {
+                    !matches!(topology::shape(self.group.consumer.client(), &it.route.source), Ok(None))
+                };
+                let mut known = BTreeMap::new();
+                let remaining = self
+                    .partitions
+                    .iter()
+                    .filter(of)
+                    .filter(|it| *known.entry(&it.route.source).or_insert_with(|| exists(it)));
+                self.group.commit(remaining.map(|it| (&*it.route, it.number, it.last_commit())), CommitMode::Sync)
+            }
+            committed => committed,
+        }
     }
 
     pub(super) fn begin_close(&mut self, now: Instant) {

@@ -85,6 +85,7 @@ impl Driver {
         if let Some((code, reason)) = self.group.consumer.client().fatal_error() {
             return Err(failed(&self.plan, code, &reason));
         }
+        let (mut problem, is_news) = (None, self.ping.as_ref().is_none_or(JoinHandle::is_finished));
         match error.rdkafka_error_code() {
             // One broker of several going away is routine.
             Some(RDKafkaErrorCode::BrokerTransportFailure) => return Ok(()),
@@ -93,10 +94,16 @@ impl Driver {
                 self.link.health.problem(MEMBERSHIP, unreachable(&self.plan, &self.group, &error.to_string()));
                 return Ok(());
             }
+            Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::UnknownPartition) if is_news => {
+                let is_gone = |topic: &String| matches!(topology::shape(self.group.consumer.client(), topic), Ok(None));
+                let gone = self.plan.routes().into_iter().map(|route| route.source.clone()).find(is_gone);
+                problem = gone.map(|topic| format!("topic {topic} is gone; create it again, or stop reading it"));
+            }
             _ => {}
         }
-        if self.ping.as_ref().is_none_or(JoinHandle::is_finished) {
-            self.link.health.problem(CONNECTION, unreachable(&self.plan, &self.group, &error.to_string()));
+        if is_news {
+            let problem = problem.unwrap_or_else(|| unreachable(&self.plan, &self.group, &error.to_string()));
+            self.link.health.problem(CONNECTION, problem);
             let (group, plan, health) = (Arc::downgrade(&self.group), Arc::clone(&self.plan), self.link.health.clone());
             let ping = move || {
                 loop {

@@ -6,6 +6,7 @@ mod intake;
 mod log;
 mod pauses;
 mod takeover;
+mod watch;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -18,6 +19,7 @@ use pauses::Pauses;
 use rdkafka::consumer::CommitMode;
 use steadfast::Error;
 use steadfast::adapter::{Epoch, Link};
+use watch::Watch;
 
 use crate::group::Group;
 use crate::reader::loader::Loader;
@@ -52,6 +54,10 @@ pub(crate) struct Driver {
     /// Asks the cluster whether it is back.
     ping: Option<JoinHandle<()>>,
     lease: Lease,
+    watch: Watch,
+    is_cut_off: bool,
+    /// It was evicted, which the partitions that it gets next have counted as a crash.
+    owes_a_crash: bool,
     committed: HashMap<Epoch, Commit>,
     last_poll: Instant,
     next_commit: Instant,
@@ -63,7 +69,13 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(plan: Arc<Plan>, link: Link<KafkaRecord>, waker: Waker, group: Arc<Group>, writer: Writer) -> Self {
+    pub fn new(
+        plan: Arc<Plan>,
+        link: Link<KafkaRecord>,
+        waker: Waker,
+        group: Arc<Group>,
+        writer: Writer,
+    ) -> Result<Self, Error> {
         let mode = match (plan.drain, plan.in_place) {
             (true, _) => Mode::Drain,
             (false, true) => Mode::InPlace,
@@ -71,7 +83,10 @@ impl Driver {
         };
         let now = Instant::now();
         let lease = Lease::new(now).within(plan.tolerated_silence());
-        Self {
+        Ok(Self {
+            watch: Watch::start(Arc::clone(&plan), Arc::downgrade(&group))?,
+            is_cut_off: false,
+            owes_a_crash: false,
             plan,
             link,
             waker,
@@ -92,7 +107,7 @@ impl Driver {
             next_drain_check: now,
             group,
             writer,
-        }
+        })
     }
 
     pub fn run(&mut self) -> Result<(), Error> {
@@ -100,7 +115,7 @@ impl Driver {
         while !self.link.is_abandoned() {
             let flow = self.link.exchange(&self.waker, &mut self.partitions.output.events, &mut commands);
             let (now, wall) = (Instant::now(), SystemTime::now());
-            let sure = self.lease.renew(now, |lease| self.link.vouch(lease));
+            let sure = self.heed_watch(now)? && self.lease.renew(now, |lease| self.link.vouch(lease));
             for command in commands.drain(..) {
                 match self.partitions.obey(command, wall) {
                     Some(LetGo::Of(epochs)) => self.released(now, &epochs),

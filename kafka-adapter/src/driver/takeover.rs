@@ -7,11 +7,11 @@ use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 
 use super::Driver;
-use crate::offsets;
 use crate::settings::Route;
 use crate::state::notes::Notes;
 use crate::state::partition::{Commit, Start};
 use crate::topology::{self, Problem};
+use crate::{offsets, topic_ids};
 
 impl Driver {
     pub(super) fn starts(&self, partitions: &[(String, i32)]) -> Result<Vec<Start>, Problem> {
@@ -34,21 +34,27 @@ impl Driver {
     }
 
     fn starts_in(&self, route: &Arc<Route>, numbers: &[i32]) -> Result<Vec<Start>, Problem> {
-        let (consumer, topic) = (&self.group.consumer, &route.source);
+        let (consumer, topic, log) = (&self.group.consumer, &route.source, self.group.log_name(route));
+        let topic_id = topic_ids::look_up(consumer.client(), [&**topic]).remove(topic);
         let mut committed = offsets::committed(consumer, topic, numbers.iter().copied())?;
-        if committed.is_empty() && route.starts_at_end {
+        if committed.len() < numbers.len() && route.starts_at_end {
             committed = self.start_at_end(route)?;
         }
         let held = offsets::held(consumer, topic, numbers.iter().copied().filter(|it| !committed.contains_key(it)))?;
-        committed.extend(held.into_iter().map(|(number, held)| (number, (held.start, Vec::new()))));
         let mut ignored = 0;
         let start = |&number: &i32| {
-            let (offset, metadata) = committed.remove(&number)?;
-            let notes = Notes::decode(&metadata, &route.retry, number);
+            // Without a leader its start is unknown, and an offset before that leads there.
+            let earliest = || (held.get(&number).map_or(0, |held| held.start), Vec::new());
+            let (offset, metadata) = committed.remove(&number).unwrap_or_else(earliest);
+            let notes = Notes::decode(&metadata, &log, number);
             ignored += usize::from(notes.is_none() && !metadata.is_empty());
-            Some(Start { route: Arc::clone(route), number, offset, notes: notes.unwrap_or_default() })
+            let notes = notes.unwrap_or_default();
+            let topic_id = topic_id.unwrap_or(notes.topic_id);
+            // The last owner went on committing after the topic was recreated.
+            let offset = if [0, topic_id].contains(&notes.topic_id) { offset } else { 0 };
+            Start { route: Arc::clone(route), number, offset, notes: Notes { topic_id, ..notes } }
         };
-        let starts = numbers.iter().filter_map(start).collect();
+        let starts = numbers.iter().map(start).collect();
         if ignored > 0 {
             tracing::warn!(
                 consumer = self.link.consumer,
@@ -60,23 +66,27 @@ impl Driver {
         Ok(starts)
     }
 
-    /// If the group is new to a topic, commits the end of every partition. So neither a restart before the first
-    /// record, nor a partition that is added later, skips anything.
+    /// If Steadfast is new to a topic, commits the end of each partition that has no offset. So neither a restart
+    /// before the first record, nor a partition that is added later, skips anything.
     fn start_at_end(&self, route: &Route) -> Result<BTreeMap<i32, (i64, Vec<u8>)>, Problem> {
-        let (consumer, topic) = (&self.group.consumer, &route.source);
+        let (consumer, topic, log) = (&self.group.consumer, &route.source, self.group.log_name(route));
         let all = 0..topology::shape(consumer.client(), topic)?.ok_or(Problem::Settling)?.partitions;
-        let committed = offsets::committed(consumer, topic, all.clone())?;
-        if !committed.is_empty() {
+        let mut committed = offsets::committed(consumer, topic, all.clone())?;
+        if committed.iter().any(|(&number, (_, metadata))| Notes::decode(metadata, &log, number).is_some()) {
             return Ok(committed);
         }
-        let held = offsets::held(consumer, topic, all)?;
+        let held = offsets::held(consumer, topic, all.clone().filter(|number| !committed.contains_key(number)))?;
+        if held.len() + committed.len() < all.len() {
+            return Err(Problem::Passing(format!("a partition of {topic} has no leader")));
+        }
         let ends =
             held.iter().map(|(&number, held)| (route, number, Commit { offset: held.end, notes: Notes::default() }));
         match self.group.commit(ends, CommitMode::Sync) {
             // The assignment is void, and must be answered before the member can rejoin.
             Err(KafkaError::ConsumerCommit(code)) if crate::group::is_fenced(code) => {}
-            committed => committed?,
+            result => result?,
         }
-        Ok(held.into_iter().map(|(number, held)| (number, (held.end, Vec::new()))).collect())
+        committed.extend(held.into_iter().map(|(number, held)| (number, (held.end, Vec::new()))));
+        Ok(committed)
     }
 }

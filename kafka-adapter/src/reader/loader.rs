@@ -129,7 +129,7 @@ impl Worker {
     fn take(&mut self, reader: &Reader, message: &BorrowedMessage<'_>) -> KafkaResult<()> {
         let (topic, partition) = (message.topic(), message.partition());
         let Some(sweep) = self.sweeps.get_mut(topic).and_then(|it| it.get_mut(&partition)) else { return Ok(()) };
-        for load in sweep.reach(message.offset()) {
+        for load in sweep.reach(message.offset(), message.payload_len()) {
             let entry = load.entry_in(message.offset(), message.key(), message.payload(), &self.plan.group);
             self.found.push((load, entry));
         }

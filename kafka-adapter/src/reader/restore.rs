@@ -1,6 +1,7 @@
 //! Reads the retry log for newly assigned partitions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::thread;
@@ -17,9 +18,8 @@ use crate::clients::Quiet;
 use crate::offsets;
 use crate::settings::{Plan, Route};
 use crate::state::entry::Location;
-use crate::state::notes::Starts;
 use crate::state::partition::Start;
-use crate::state::reading::Reading;
+use crate::state::reading::{Held, Reading};
 use crate::state::scan::Restored;
 use crate::topology::{self, Problem};
 
@@ -80,11 +80,12 @@ type Outcome = Result<(Epoch, Restored), String>;
 /// Restores partitions of one topic.
 fn restore(reader: &Reader, plan: &Plan, order: Order, wanted: &[(Epoch, Start)]) -> Result<Vec<Outcome>, String> {
     let Some(route) = wanted.first().map(|(_, start)| &*start.route) else { return Ok(Vec::new()) };
+    let without_a_log = || wanted.iter().map(|&(epoch, _)| Ok((epoch, Restored::default()))).collect();
     let log_partitions = match topology::shape(reader.client(), &route.retry) {
         Ok(Some(shape)) => shape.partitions,
-        Ok(None) | Err(Problem::Lasting(_)) if plan.in_place => {
-            return Ok(wanted.iter().map(|&(epoch, _)| Ok((epoch, Restored::default()))).collect());
-        }
+        Ok(None) if plan.in_place => return Ok(without_a_log()),
+        // A drain must know, whereas in-place retry is also for accounts that may have no retry topic.
+        Err(Problem::Lasting(_)) if plan.in_place && !plan.drain => return Ok(without_a_log()),
         Ok(None) | Err(Problem::Settling) => {
             return Err(format!("topic {} is gone; restart to create it", route.retry));
         }
@@ -103,28 +104,40 @@ fn restore(reader: &Reader, plan: &Plan, order: Order, wanted: &[(Epoch, Start)]
 fn read_to_end(
     reader: &Reader,
     route: &Route,
-    starts: &Starts,
+    ranges: &Held,
     mut take: impl FnMut(Location, &[u8], Option<&[u8]>),
 ) -> Result<(), String> {
-    if starts.is_empty() {
+    if ranges.is_empty() {
         return Ok(());
     }
     let describe = |error: KafkaError| format!("{}: {error}", route.retry);
     let mut assignment = TopicPartitionList::new();
-    for (&partition, &start) in starts {
+    for (&partition, &Range { start, .. }) in ranges {
         assignment.add_partition_offset(&route.retry, partition, Offset::Offset(start)).map_err(describe)?;
     }
     reader.assign(&assignment).map_err(describe)?;
-    let (mut unread, mut quiet_since) = (starts.keys().copied().collect::<BTreeSet<_>>(), None);
+    let (mut unread, mut quiet_since) = (ranges.clone(), None);
     while !unread.is_empty() {
         match reader.poll(RETRY_AFTER) {
             Some(Ok(message)) if message.topic() == route.retry => {
                 let at = Location { log_partition: message.partition(), offset: message.offset() };
                 take(at, message.key().unwrap_or_default(), message.payload());
                 // Others may be writing to a partition that is done, which says nothing of the rest.
-                quiet_since = quiet_since.filter(|_| !unread.contains(&at.log_partition));
+                if let Some(range) = unread.get_mut(&at.log_partition) {
+                    (range.start, quiet_since) = (at.offset + 1, None);
+                }
             }
-            Some(Err(KafkaError::PartitionEOF(partition))) if unread.remove(&partition) => quiet_since = None,
+            Some(Err(KafkaError::PartitionEOF(partition))) if unread.contains_key(&partition) => {
+                quiet_since = None;
+                let Some(Range { start, .. }) = unread.remove(&partition).filter(|it| !it.is_empty()) else { continue };
+                // Either compaction took the last records, or a new leader has yet to learn how far the log goes. It
+                // tells no offsets until it has, so the end that comes after that is the true one.
+                if offsets::held(reader, &route.retry, [partition]).map_err(describe)?.is_empty() {
+                    return Err(format!("partition {partition} of {} has no leader", route.retry));
+                }
+                reader.seek(&route.retry, partition, Offset::Offset(start), TIMEOUT).map_err(describe)?;
+                unread.insert(partition, start..start);
+            }
             nothing if quiet_since.get_or_insert_with(Instant::now).elapsed() > TIMEOUT => {
                 let _ = reader.unassign();
                 let silent = || format!("{} sent nothing for {TIMEOUT:?}", route.retry);

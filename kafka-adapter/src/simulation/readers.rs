@@ -33,7 +33,8 @@ impl Restore {
         let Ok(reading) = Reading::new((TOPIC, GROUP), order, wanted, log.partitions(), |partitions| {
             Ok::<Held, Infallible>(partitions.into_iter().map(|partition| (partition, log.held(partition))).collect())
         });
-        let positions = reading.positions();
+        let positions: Starts =
+            reading.positions().into_iter().map(|(partition, range)| (partition, range.start)).collect();
         let skips = positions.iter().any(|(&partition, &start)| start > log.held(partition).start);
         cluster.audit.reach_if(skips, Rare::RestoreSkipsByNotes);
         let partitions = wanted.iter().map(|(_, start)| start.number).collect();
@@ -132,7 +133,7 @@ impl Loader {
                     break;
                 };
                 *position = Some(offset + 1);
-                for load in sweep.reach(offset) {
+                for load in sweep.reach(offset, 100_000) {
                     let entry = load.entry_in(offset, Some(&record.key), record.value.as_deref(), GROUP);
                     found.push((load, entry));
                 }

@@ -112,7 +112,8 @@ impl Cluster {
             let Some((_, metadata)) = share.committed.as_mut().filter(|(_, it)| !it.is_empty()) else { continue };
             // Were they believed, these would hide entries.
             let starts = [(partition, (self.log.partitions() > partition).then(|| self.log.held(partition).end))];
-            let misleading = Notes { crashes: 0, starts: starts.map(|(at, end)| (at, end.unwrap_or_default())).into() };
+            let misleading =
+                Notes { starts: starts.map(|(at, end)| (at, end.unwrap_or_default())).into(), ..Notes::default() };
             match self.rng.u8(..5) {
                 0 => metadata.clear(),
                 1 => *metadata = b"{\"written by\": \"another\xff program\"}".into(),

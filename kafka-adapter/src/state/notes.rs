@@ -13,30 +13,34 @@ pub(crate) struct Notes {
     /// How many owners in a row have died. An owner counts itself in advance.
     pub crashes: u32,
     pub starts: Starts,
+    /// Which topic of its name the offset belongs to, or 0 if that is unknown.
+    pub topic_id: u64,
 }
 
-/// It covers the partition and its retry topic too, since notes about another would hide entries.
-fn checksum(body: &str, retry_topic: &str, partition: i32) -> String {
-    format!("{:08x}", crc32fast::hash(format!("{body}:{retry_topic}:{partition}").as_bytes()))
+/// It also covers the partition, and the `log`: the cluster and its retry topic. Notes about another would hide entries.
+fn checksum(body: &str, log: &str, partition: i32) -> String {
+    format!("{:08x}", crc32fast::hash(format!("{body}:{log}:{partition}").as_bytes()))
 }
 
 impl Notes {
-    pub fn encode(&self, retry_topic: &str, partition: i32) -> String {
+    pub fn encode(&self, log: &str, partition: i32) -> String {
         let starts: Vec<_> = self.starts.iter().map(|(partition, offset)| format!("{partition}@{offset}")).collect();
-        let body = format!("{PREFIX}{}:{}", self.crashes, starts.join(","));
-        format!("{body}:{}", checksum(&body, retry_topic, partition))
+        let body = format!("{PREFIX}{}:{}:{:016x}", self.crashes, starts.join(","), self.topic_id);
+        format!("{body}:{}", checksum(&body, log, partition))
     }
 
     /// `None` if the metadata is damaged, or another program's or version's.
-    pub fn decode(metadata: &[u8], retry_topic: &str, partition: i32) -> Option<Self> {
+    pub fn decode(metadata: &[u8], log: &str, partition: i32) -> Option<Self> {
         let (body, sum) = std::str::from_utf8(metadata).ok()?.rsplit_once(':')?;
-        let (crashes, starts) = body.strip_prefix(PREFIX)?.split_once(':')?;
+        let (crashes, rest) = body.strip_prefix(PREFIX)?.split_once(':')?;
+        let (starts, topic_id) = rest.split_once(':')?;
+        let topic_id = u64::from_str_radix(topic_id, 16).ok()?;
         let start = |text: &str| {
             let (partition, offset) = text.split_once('@')?;
             Some((partition.parse().ok()?, offset.parse().ok()?))
         };
         let starts = starts.split_terminator(',').map(start).collect::<Option<_>>()?;
-        (sum == checksum(body, retry_topic, partition)).then_some(Self { crashes: crashes.parse().ok()?, starts })
+        (sum == checksum(body, log, partition)).then_some(Self { crashes: crashes.parse().ok()?, starts, topic_id })
     }
 }
 
@@ -47,19 +51,19 @@ mod tests {
 
     use super::*;
 
-    const STORED: &str = "steadfast:1:2:0@17,3@1024:8eadb4a2";
+    const STORED: &str = "steadfast:1:2:0@17,3@1024:00000000000000ab:17cf1ca4";
 
     #[test]
     fn format_1_reads_and_writes_as_stored() {
-        let notes = Notes { crashes: 2, starts: [(0, 17), (3, 1024)].into() };
-        assert_eq!(notes.encode("orders.billing.retry", 3), STORED);
-        assert_eq!(Notes::decode(STORED.as_bytes(), "orders.billing.retry", 3), Some(notes));
+        let notes = Notes { crashes: 2, starts: [(0, 17), (3, 1024)].into(), topic_id: 0xab };
+        assert_eq!(notes.encode("cluster-1:orders.billing.retry", 3), STORED);
+        assert_eq!(Notes::decode(STORED.as_bytes(), "cluster-1:orders.billing.retry", 3), Some(notes));
         assert_eq!(Notes::decode(Notes::default().encode("r", 0).as_bytes(), "r", 0), Some(Notes::default()));
     }
 
     #[test]
-    fn notes_about_another_partition_or_retry_topic_are_ignored() {
-        assert_eq!(Notes::decode(STORED.as_bytes(), "orders.billing.retry", 4), None);
+    fn notes_about_another_partition_or_log_are_ignored() {
+        assert_eq!(Notes::decode(STORED.as_bytes(), "cluster-1:orders.billing.retry", 4), None);
         assert_eq!(Notes::decode(STORED.as_bytes(), "renamed", 3), None);
     }
 
@@ -71,7 +75,7 @@ mod tests {
             let mut changed = STORED.as_bytes().to_vec();
             changed[at] ^= flip;
             for metadata in [&changed, &STORED.as_bytes()[..at], &junk] {
-                prop_assert_eq!(Notes::decode(metadata, "orders.billing.retry", 3), None);
+                prop_assert_eq!(Notes::decode(metadata, "cluster-1:orders.billing.retry", 3), None);
             }
         }
     }

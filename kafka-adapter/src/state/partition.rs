@@ -57,6 +57,8 @@ pub(crate) struct Partition {
     ahead: VecDeque<Stub>,
     /// The offset, timestamp and payload length of the last source record.
     last_read: Option<(i64, Option<i64>, Option<usize>)>,
+    /// The source has gone back to an earlier offset since its topic's id was last checked.
+    went_back: bool,
     serials: u64,
     dead_letters: usize,
     /// The dead letters of records that kill the process, which wait for a commit to pass them. Otherwise the next
@@ -79,6 +81,7 @@ impl Partition {
             log: None,
             ahead: VecDeque::new(),
             last_read: None,
+            went_back: false,
             serials: 0,
             dead_letters: 0,
             killers: Vec::new(),
@@ -101,7 +104,7 @@ impl Partition {
     /// The commit of one that lets go.
     pub fn last_commit(&self) -> Commit {
         let starts = self.log.as_ref().map_or_else(|| self.inherited.starts.clone(), RetryLog::starts);
-        Commit { offset: self.ledger.position(), notes: Notes { crashes: self.inherited.crashes, starts } }
+        Commit { offset: self.ledger.position(), notes: Notes { starts, ..self.inherited } }
     }
 
     pub fn is_restoring(&self) -> bool {
@@ -153,7 +156,14 @@ impl Partition {
         }
     }
 
+    /// Takes the id that its topic has now. Says whether that is a new topic, which has not been read from its start.
+    pub(super) fn follow_topic_id(&mut self, id: u64) -> bool {
+        let known = std::mem::replace(&mut self.inherited.topic_id, id);
+        !std::mem::take(&mut self.went_back) && known != 0 && known != id
+    }
+
     pub(super) fn read(&mut self, content: Content, output: &mut Output) {
+        self.went_back |= self.last_read.is_some_and(|(last, ..)| content.offset < last);
         // librdkafka can repeat the record that was being polled as it paused for a rebalance.
         let mark = Some((content.offset, content.timestamp, content.payload.as_ref().map(Vec::len)));
         if self.revoked || (std::mem::replace(&mut self.last_read, mark) == mark && content.timestamp.is_some()) {

@@ -1,5 +1,6 @@
 //! The partitions that a member owns, and the engine's commands for them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -147,6 +148,23 @@ impl Partitions {
     /// `commit` must wait for the broker's answer. If it fails, a killer may cost a few more crashes.
     pub fn commit_past_killers(&mut self, mut commit: impl FnMut(&Partition)) {
         self.owned.iter_mut().for_each(|partition| partition.commit_past_killers(&mut commit, &mut self.output));
+    }
+
+    /// Owns anew the partitions of topics that were recreated. Returns their old epochs, and where to read from.
+    pub fn follow_topic_ids(&mut self, ids: &BTreeMap<String, u64>) -> Vec<(Epoch, Start)> {
+        let mut recreated = Vec::new();
+        for partition in self.owned.iter_mut().filter(|partition| !partition.revoked) {
+            if ids.get(&partition.route.source).is_some_and(|&id| partition.follow_topic_id(id)) {
+                recreated.push((partition.epoch, Start { offset: 0, ..partition.start() }));
+            }
+        }
+        if !recreated.is_empty() {
+            self.lose(recreated.iter().map(|&(epoch, _)| epoch).collect());
+        }
+        for (_, start) in &recreated {
+            self.own(start.clone());
+        }
+        recreated
     }
 
     pub fn answer_flush(&mut self) {

@@ -7,7 +7,6 @@ use steadfast::Order;
 use steadfast::adapter::Epoch;
 
 use super::entry::{Key, Location};
-use super::notes::Starts;
 use super::partition::Start;
 use super::scan::{self, Restored, Scan};
 
@@ -18,7 +17,10 @@ pub(crate) struct Reading<'a> {
     topic: &'a str,
     group: &'a str,
     readers: BTreeMap<i32, Reader<'a>>,
-    positions: Starts,
+    /// For each log partition to read, where to start and how far it went when it was looked up.
+    positions: Held,
+    /// The source partitions that need a log partition which did not answer.
+    unreachable: Vec<i32>,
 }
 
 struct Reader<'a> {
@@ -39,21 +41,27 @@ impl<'a> Reading<'a> {
     ) -> Result<Self, E> {
         let home = |number| scan::home(number, log_partitions);
         let held = look_up(wanted.iter().map(|(_, start)| home(start.number)).chain([0]).collect())?;
+        let (answered, mut unreachable) = (|partition: &i32| held.contains_key(partition), Vec::new());
         let held = |partition| held.get(&partition).cloned().unwrap_or_default();
-        let (mut readers, mut positions) = (BTreeMap::new(), Starts::new());
+        let (mut readers, mut positions) = (BTreeMap::new(), Held::new());
         for &(epoch, Start { number, offset, ref notes, .. }) in wanted {
             let starts = scan::starts(number, home(number), &notes.starts, held);
+            if !starts.keys().all(answered) {
+                unreachable.push(number);
+                continue;
+            }
             for (&partition, &start) in starts.iter().filter(|&(&partition, &start)| start < held(partition).end) {
-                positions.entry(partition).and_modify(|lowest| *lowest = start.min(*lowest)).or_insert(start);
+                let range = positions.entry(partition).or_insert(start..held(partition).end);
+                range.start = range.start.min(start);
             }
             let (home, scan) = ((home(number), held(home(number)).end), Scan::new(topic, number, order, starts));
             readers.insert(number, Reader { epoch, offset, home, scan });
         }
-        Ok(Self { topic, group, readers, positions })
+        Ok(Self { topic, group, readers, positions, unreachable })
     }
 
-    /// Where to start in each log partition. Read each to the end that it has by then.
-    pub fn positions(&self) -> Starts {
+    /// What to read of each log partition, at least. Read on to the end that it has by then.
+    pub fn positions(&self) -> Held {
         self.positions.clone()
     }
 
@@ -71,8 +79,14 @@ impl<'a> Reading<'a> {
     }
 
     pub fn finish(self, source: &Held) -> impl Iterator<Item = Result<(Epoch, Restored), String>> {
-        self.readers.into_iter().map(|(number, Reader { epoch, offset, home, scan })| {
-            Ok((epoch, scan.finish(home, offset, source.get(&number).cloned().unwrap_or_default())?))
-        })
+        let read = self.readers.into_iter().map(|(number, Reader { epoch, offset, home, scan })| {
+            let held = source.get(&number).cloned().or(scan.is_empty().then_some(0..0));
+            Ok((epoch, scan.finish(home, offset, held.ok_or_else(|| no_leader(number))?)?))
+        });
+        read.chain(self.unreachable.into_iter().map(|number| Err(no_leader(number))))
     }
+}
+
+fn no_leader(partition: i32) -> String {
+    format!("the entries of partition {partition}, or that partition itself, have no leader; check the brokers")
 }

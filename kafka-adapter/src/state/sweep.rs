@@ -6,8 +6,10 @@ use steadfast::adapter::Epoch;
 
 use super::output::Load;
 
-/// Reading through this many records costs about as much as a seek.
-const NEAR: i64 = 1024;
+/// Reading through this many bytes costs about as much as a seek.
+const NEAR: usize = 1 << 20;
+/// What a small record costs to read.
+const SMALLEST: usize = 512;
 
 /// Reads toward the end, skipping long gaps, and then starts over for what was asked for meanwhile.
 #[derive(Default)]
@@ -15,6 +17,8 @@ pub(crate) struct Sweep {
     wanted: BTreeMap<(i64, Epoch), Load>,
     /// The offset that the reader is at.
     position: Option<i64>,
+    /// A moving average.
+    record_size: usize,
 }
 
 /// What the reader must do before it reads on.
@@ -33,9 +37,10 @@ impl Sweep {
     pub fn step(&mut self) -> Option<Step> {
         let ahead = self.position.and_then(|position| self.wanted.range((position, 0)..).next());
         let next = ahead.or(self.wanted.first_key_value()).map(|(&(offset, _), _)| offset);
+        let near = (NEAR / self.record_size.max(SMALLEST)).max(1) as i64;
         let step = match (self.position, next) {
             (None, None) => return None,
-            (Some(position), Some(next)) if (position..position.saturating_add(NEAR)).contains(&next) => return None,
+            (Some(position), Some(next)) if (position..position.saturating_add(near)).contains(&next) => return None,
             (None, Some(next)) => Step::Start(next),
             (Some(_), Some(next)) => Step::Seek(next),
             (Some(_), None) => Step::Stop,
@@ -44,8 +49,9 @@ impl Sweep {
         Some(step)
     }
 
-    /// The reader has come to `offset`. Returns what was wanted from there, and from offsets that it passed over.
-    pub fn reach(&mut self, offset: i64) -> impl Iterator<Item = Load> {
+    /// The reader has come to a record of this size at `offset`. Returns what was wanted from there, and from offsets that it passed over.
+    pub fn reach(&mut self, offset: i64, size: usize) -> impl Iterator<Item = Load> {
+        self.record_size = self.record_size / 8 * 7 + size / 8;
         // A reader that is sent back to the start had asked for an offset that the log no longer has.
         let (first, last) = match self.position.map(|position| (position, offset)) {
             Some((position, offset)) => (position, offset.max(position)),

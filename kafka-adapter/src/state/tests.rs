@@ -12,6 +12,7 @@ use super::outbox::{Number, Outbox, RESEND_AFTER};
 use super::output::{Purpose, Write};
 use super::partition::{Commit, Mode, Partition, Start};
 use super::partitions::Partitions;
+use super::reading::Reading;
 use super::retry_log::RetryLog;
 use super::scan::Scan;
 use crate::record::{Content, KafkaRecord};
@@ -213,4 +214,12 @@ fn a_tombstone_waits_for_those_on_their_way_to_another_log_partition() {
     assert_eq!(output.writes.len(), 1);
     log.confirm_tombstone(&rig.records[0], Location { log_partition: 0, offset: 8 }, output);
     assert_eq!(output.writes.len(), 2);
+}
+
+#[test]
+fn a_log_partition_without_a_leader_holds_up_only_the_partition_that_needs_it() {
+    let wanted = [(1, start(0, 0)), (2, start(1, 0))];
+    let reading = Reading::new(("t", "g"), Order::Key, &wanted, 2, |_| Ok::<_, ()>([(0, 0..0)].into())).unwrap();
+    let outcomes: Vec<_> = reading.finish(&[].into()).map(|outcome| outcome.map(|(epoch, _)| epoch).ok()).collect();
+    assert_eq!(outcomes, [Some(1), None]);
 }

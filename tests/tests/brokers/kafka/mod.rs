@@ -8,8 +8,10 @@ mod killers;
 mod offsets;
 mod pauses;
 mod rebalances;
+mod refetching;
 mod retry_log;
 mod shutdown;
+mod unannounced;
 mod wire;
 
 use std::sync::Arc;

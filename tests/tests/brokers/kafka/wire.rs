@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use steadfast_kafka::Kafka;
@@ -28,10 +29,25 @@ pub async fn tap(
     broker: &KafkaFixture,
     judge: impl Fn(i16, &mut [u8]) -> Verdict + Send + Sync + 'static,
 ) -> (Proxy, Kafka) {
+    intercept(broker, judge, Arc::default()).await
+}
+
+/// The fixture's source through a proxy, and a count of the bytes that the broker has sent through it.
+pub async fn metered(broker: &KafkaFixture) -> (Proxy, Kafka, Arc<AtomicUsize>) {
+    let received = Arc::default();
+    let (proxy, source) = intercept(broker, |_, _| Verdict::Pass, Arc::clone(&received)).await;
+    (proxy, source, received)
+}
+
+async fn intercept(
+    broker: &KafkaFixture,
+    judge: impl Fn(i16, &mut [u8]) -> Verdict + Send + Sync + 'static,
+    received: Arc<AtomicUsize>,
+) -> (Proxy, Kafka) {
     let judge = Arc::new(judge);
     let proxy = Proxy::relaying(broker.brokers.clone(), move |client, server| {
-        let judge = Arc::clone(&judge);
-        async move { drop(relay(client, server, &*judge).await) }
+        let (judge, received) = (Arc::clone(&judge), Arc::clone(&received));
+        async move { drop(relay(client, server, &*judge, &received).await) }
     })
     .await;
     let source = Kafka::new(format!("127.0.0.1:{}", proxy.port)).topic(&broker.topic).group(&broker.group);
@@ -51,6 +67,7 @@ async fn relay(
     mut client: TcpStream,
     mut server: TcpStream,
     judge: impl Fn(i16, &mut [u8]) -> Verdict,
+    received: &AtomicUsize,
 ) -> io::Result<()> {
     let advertised = |port: u16| [&b"127.0.0.1"[..], &u32::from(port).to_be_bytes()].concat();
     let (broker, proxy) = (advertised(server.peer_addr()?.port()), advertised(client.local_addr()?.port()));
@@ -73,7 +90,9 @@ async fn relay(
             if unanswered.lock().as_deref() == Some(&frame[4..8]) {
                 return Ok(());
             }
-            while let Some(at) = frame.windows(broker.len()).position(|bytes| bytes == broker) {
+            received.fetch_add(frame.len(), SeqCst);
+            // Large answers hold records, and are slow to search.
+            while let Some(at) = frame.windows(broker.len()).take(1 << 14).position(|bytes| bytes == broker) {
                 frame[at..at + proxy.len()].copy_from_slice(&proxy);
             }
             to_client.write_all(&frame).await?;

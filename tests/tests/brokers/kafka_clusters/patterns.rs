@@ -3,7 +3,7 @@ use steadfast::{Failure, Phase};
 use steadfast_kafka::Kafka;
 use steadfast_tests::eventually;
 
-use super::{Scene, consumer, send, until_problem};
+use super::{Scene, consumer, refusal, send, until_problem};
 use crate::scene::ms;
 
 /// Topics that start with the fixture's, and go on like this.
@@ -51,6 +51,9 @@ async fn a_topic_that_cannot_be_set_up_waits_alone_until_it_is_repaired() {
     tokio::time::sleep(ms(700)).await;
     let status = running.monitor.status();
     assert!(status.stats.received == 1 && status.problems.contains_key("topics"), "{status:?}");
+
+    let error = refusal(matching(&scene, "-.*").drain()).await;
+    assert!(error.contains("set it to compact"), "a drain must not leave the topic out: {error}");
 
     let repair = AlterConfig::new(ResourceSpecifier::Topic(&retry)).set("cleanup.policy", "compact");
     scene.broker.admin.alter_configs([&repair], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
