@@ -29,6 +29,17 @@ async fn keep_busy(scene: &Scene, member: &Member<'_>) {
     .await;
 }
 
+/// Kills a member in a call that has run for long enough to be passed by a wrong commit.
+async fn kill_mid_call(scene: &Scene, member: Member<'_>) {
+    let next = u32::try_from(scene.published.lock().len()).unwrap();
+    let long = numbered(next..next + 4, 40).into_iter().map(|message| message.header("takes", "1000"));
+    scene.spread(long.chain(numbered(next + 4..next + 48, 40)).collect()).await;
+    let has_begun = || member.calls().iter().any(|call| (next..next + 4).contains(&number(&call.message.payload)));
+    eventually("a long call has begun", async || has_begun()).await;
+    tokio::time::sleep(ms(500)).await;
+    member.kill();
+}
+
 /// Kills one member of two, then the only one, with work in progress and retries waiting.
 async fn scale_and_kill(properties: &[Properties<'_>], order: &str) -> Evidence {
     let (scene, fleet) = (Scene::new().await, Fleet::new());
@@ -38,7 +49,7 @@ async fn scale_and_kill(properties: &[Properties<'_>], order: &str) -> Evidence 
     keep_busy(&scene, &first).await;
     let second = fleet.start(&[&settings]);
     keep_busy(&scene, &second).await;
-    first.kill();
+    kill_mid_call(&scene, first).await;
     keep_busy(&scene, &second).await;
     let third = fleet.start(&[&settings]);
     keep_busy(&scene, &third).await;

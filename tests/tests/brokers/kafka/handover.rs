@@ -44,8 +44,7 @@ async fn scaling_repeats_nothing(properties: Properties<'_>, order: Order, is_st
         std::mem::replace(&mut older, newer).stop().await;
     }
     scaling.turn_off();
-    scene.until_successes(published as usize).await;
-    eventually("the commit reaches the end", async || scene.broker.committed().await == i64::from(published)).await;
+    scene.broker.until_drained().await;
     older.stop().await;
 
     let evidence = scene.evidence().await;
