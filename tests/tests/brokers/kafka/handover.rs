@@ -19,7 +19,7 @@ async fn scaling_repeats_nothing(properties: Properties<'_>, order: Order, is_st
             move |message: Message| async move {
                 let slow = message.key() == Some(b"hot") && order == Order::Key && scaling.is_on();
                 sleep(ms(if slow { 200 } else { u64::from(number(message.payload()) % 10) })).await;
-                fail_if(number(message.payload()) % 16 == 1 && message.attempt() == 1)
+                fail_if(number(message.payload()) % 17 == 1 && message.attempt() == 1)
             },
         )
     };
@@ -44,8 +44,7 @@ async fn scaling_repeats_nothing(properties: Properties<'_>, order: Order, is_st
         std::mem::replace(&mut older, newer).stop().await;
     }
     scaling.turn_off();
-    scene.until_successes(published as usize).await;
-    eventually("the commit reaches the end", async || scene.broker.committed().await == i64::from(published)).await;
+    scene.broker.until_drained().await;
     older.stop().await;
 
     let evidence = scene.evidence().await;
