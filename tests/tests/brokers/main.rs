@@ -2,10 +2,8 @@
 
 mod amqp;
 mod conformance;
+mod fleet;
 mod kafka;
-mod kafka_adoption;
 mod kafka_clusters;
-mod kafka_leaving;
-mod kafka_scale;
 mod proxy;
 mod scene;

@@ -6,7 +6,7 @@ use steadfast::testing::{TestMessage, guarantees};
 use steadfast_tests::eventually;
 
 use super::{Scene, assert_drained, member_settings};
-use crate::kafka::fleet::Fleet;
+use crate::fleet::Fleet;
 use crate::scene::numbered;
 
 const KILLER: &[u8] = b"10";

@@ -14,7 +14,7 @@ use steadfast_tests::{Broker, CONSUMER, eventually};
 use tokio::time::sleep;
 
 use super::{Scene, assert_drained, member_settings};
-use crate::kafka::fleet::Fleet;
+use crate::fleet::Fleet;
 use crate::scene::{fail_if, ms, number, numbered};
 
 async fn on(kind: &str, single_active: bool) -> Scene {

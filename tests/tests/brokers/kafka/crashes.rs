@@ -9,8 +9,8 @@ use steadfast::testing::{Call, TestMessage};
 use steadfast_tests::eventually;
 use tokio::time::Instant;
 
-use super::fleet::{Fleet, Member, SHORT_SESSION, settings};
 use super::*;
+use crate::fleet::{Fleet, Member};
 use crate::scene::{ms, numbered};
 
 /// Publishes messages of uneven length, some of which fail, until a member has finished a hundred more.

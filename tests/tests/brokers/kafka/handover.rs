@@ -3,7 +3,6 @@
 use steadfast::{Downstream, Message, Order};
 use tokio::time::sleep;
 
-use super::fleet::SHORT_SESSION;
 use super::*;
 use crate::scene::{Running, fail_if, ms, numbered};
 

@@ -6,8 +6,8 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use steadfast::Reason;
 
-use super::fleet::{Fleet, SHORT_SESSION, settings};
 use super::*;
+use crate::fleet::Fleet;
 use crate::scene::numbered;
 
 const KILLER: &[u8] = b"10";

@@ -1,15 +1,17 @@
 //! What only Kafka can get wrong.
 
+mod adoption;
 mod copies;
 mod crashes;
-pub mod fleet;
 mod handover;
 mod killers;
+mod leaving;
 mod offsets;
 mod pauses;
 mod rebalances;
 mod refetching;
 mod retry_log;
+mod scale;
 mod shutdown;
 mod unannounced;
 mod wire;
@@ -22,6 +24,7 @@ use futures_util::future::join_all;
 use rdkafka::admin::{AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureRecord, Producer};
+use serde_json::{Map, Value, json};
 use steadfast::Consumer;
 use steadfast::testing::TestMessage;
 use steadfast::testing::guarantees::{self, Evidence};
@@ -47,6 +50,21 @@ const NEVER: Duration = Duration::MAX;
 fn consumer(source: Kafka, properties: &[Properties]) -> Consumer<Kafka> {
     let source = properties.concat().into_iter().fold(source, |source, (name, value)| source.property(name, value));
     Consumer::new(CONSUMER, source).retry(quick_retry())
+}
+
+/// For a classic group that should not wait long for the dead.
+const SHORT_SESSION: Properties = &[("session.timeout.ms", "3000")];
+
+/// The settings of one consumer, for a test to change.
+fn settings(broker: &KafkaFixture, properties: &[Properties]) -> Value {
+    let properties: Map<_, _> =
+        properties.concat().into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    json!({
+        "kafka": { "brokers": broker.brokers, "topics": [broker.topic], "group": broker.group, "properties": properties },
+        "retry": { "delay": "200ms" },
+        "order": "key",
+        "concurrency": 8,
+    })
 }
 
 /// A flag that a test shares with its handlers.

@@ -4,9 +4,9 @@ use rdkafka::{Offset, TopicPartitionList};
 use steadfast::{Failure, Message, Retry};
 use tokio::time::sleep;
 
-use super::fleet::{Fleet, settings};
 use super::wire::{OFFSET_COMMIT, Verdict, tap};
 use super::*;
+use crate::fleet::Fleet;
 use crate::scene::{fail_if, ms, numbered};
 
 const LATEST: Properties = &[("auto.offset.reset", "latest")];

@@ -3,9 +3,9 @@
 use steadfast::{Breaker, BreakerState, Downstream, Failure};
 use tokio::time::sleep;
 
-use super::fleet::{Fleet, SHORT_SESSION, settings};
 use super::wire::{Verdict, tap};
 use super::*;
+use crate::fleet::Fleet;
 use crate::scene::{ms, numbered};
 
 #[tokio::test(flavor = "multi_thread")]

@@ -14,9 +14,8 @@ use steadfast_kafka::Kafka;
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
 use tokio::time::sleep;
 
+use super::Scene;
 use crate::scene::{Running, ms, number, numbered};
-
-type Scene = crate::scene::Scene<KafkaFixture>;
 
 /// The loop that a team has before Steadfast, with librdkafka's eager assignment.
 struct Plain {

@@ -3,12 +3,11 @@
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
 use steadfast::Consumer;
 use steadfast::testing::guarantees;
-use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
+use steadfast_tests::{Broker, CONSUMER, eventually};
 use tokio::time::sleep;
 
+use super::Scene;
 use crate::scene::{ms, numbered};
-
-type Scene = crate::scene::Scene<KafkaFixture>;
 
 /// The group's state, and how many members it has.
 async fn group(scene: &Scene) -> (String, usize) {

@@ -1,4 +1,4 @@
-//! Group members as processes of their own; see `src/bin/member.rs`.
+//! Consumers as processes of their own; see `src/bin/member.rs`.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -6,17 +6,14 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 use steadfast::testing::Call;
 use steadfast::testing::guarantees::Evidence;
 use steadfast_tests::journal::{Event, Journal};
-use steadfast_tests::{KafkaFixture, eventually};
+use steadfast_tests::{Broker, eventually};
 use tempfile::TempDir;
 
-use super::Properties;
-
-/// For a classic group that should not wait long for the dead.
-pub const SHORT_SESSION: Properties = &[("session.timeout.ms", "3000")];
+use crate::scene::Scene;
 
 pub struct Fleet {
     journal: Journal,
@@ -27,18 +24,6 @@ pub struct Member<'a> {
     fleet: &'a Fleet,
     child: Child,
     log: PathBuf,
-}
-
-/// The settings of one consumer, for a test to change.
-pub fn settings(broker: &KafkaFixture, properties: &[Properties]) -> Value {
-    let properties: Map<_, _> =
-        properties.concat().into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-    json!({
-        "kafka": { "brokers": broker.brokers, "topics": [broker.topic], "group": broker.group, "properties": properties },
-        "retry": { "delay": "200ms" },
-        "order": "key",
-        "concurrency": 8,
-    })
 }
 
 impl Fleet {
@@ -64,7 +49,7 @@ impl Fleet {
         self.journal.calls().into_iter().map(|(_, call)| call).collect()
     }
 
-    pub async fn evidence(&self, scene: &crate::scene::Scene<impl steadfast_tests::Broker>) -> Evidence {
+    pub async fn evidence(&self, scene: &Scene<impl Broker>) -> Evidence {
         Evidence { calls: self.calls(), ..scene.evidence().await }
     }
 }

@@ -4,17 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use rdkafka::admin::{AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier};
 use rdkafka::message::Message as _;
 use rdkafka::producer::FutureRecord;
 use steadfast::testing::{TestMessage, guarantees};
 use steadfast::{Breaker, Buffer, Consumer, Downstream, Failure, Message, Order, Retry};
-use steadfast_tests::{Broker, CONSUMER, KafkaFixture, eventually};
+use steadfast_tests::{Broker, CONSUMER, eventually};
 
+use super::Scene;
 use crate::scene::{fail_if, ms, number, numbered};
-
-type Scene = crate::scene::Scene<KafkaFixture>;
 
 /// A chance run of failures must not pass for an outage, which would refund their attempts.
 fn never_down() -> Downstream {
@@ -23,17 +20,6 @@ fn never_down() -> Downstream {
 
 fn small() -> Buffer {
     Buffer::default().messages(200)
-}
-
-async fn publish_to(scene: &Scene, partition: i32, messages: &[TestMessage]) {
-    let send = |message: &TestMessage| {
-        let mut record = FutureRecord::to(&scene.broker.topic).partition(partition).payload(&message.payload);
-        record.key = message.key.as_ref();
-        scene.broker.producer.send_result(record).map_err(|(error, _)| error).unwrap()
-    };
-    for delivery in join_all(messages.iter().map(send)).await {
-        delivery.unwrap().unwrap();
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -93,7 +79,7 @@ async fn a_blocked_hot_key_does_not_stall_the_keys_behind_its_backlog() {
 async fn a_partition_that_cannot_be_parked_does_not_stall_the_others() {
     for case in ["in place", "partition order", "index full"] {
         let scene = Scene::new().await;
-        publish_to(&scene, 0, &numbered(0..3000, 1)).await;
+        scene.publish_to(0, numbered(0..3000, 1)).await;
         let consumer = match case {
             "in place" => Consumer::new(CONSUMER, scene.broker.source().in_place()).buffer(small()),
             "partition order" => scene.consumer().order(Order::Partition).buffer(small()),
@@ -106,7 +92,7 @@ async fn a_partition_that_cannot_be_parked_does_not_stall_the_others() {
             if waits { Err(Failure::retry_after(ms(500))) } else { Ok(()) }
         });
         running.until("it has had time to fill the buffer", |status| status.stats.deferred > 2).await;
-        publish_to(&scene, 1, &numbered(3000..6000, 3000)).await;
+        scene.publish_to(1, numbered(3000..6000, 3000)).await;
         scene.until_successes(3000).await;
         assert!(running.monitor.status().stats.received < 4000, "{case}");
         blocked.store(false, SeqCst);
@@ -138,8 +124,7 @@ async fn an_entry_that_a_late_write_moved_is_found_again() {
         scene.broker.producer.send_result(again).unwrap();
     }
     let quick = [("cleanup.policy", "compact"), ("segment.ms", "100"), ("min.cleanable.dirty.ratio", "0")];
-    let alter = AlterConfig { specifier: ResourceSpecifier::Topic(&log), entries: quick.into() };
-    scene.broker.admin.alter_configs([&alter], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    scene.configure(&log, &quick).await;
     eventually("the first writes are compacted away", async || {
         let roll = FutureRecord::to(&log).key("roll").payload("");
         scene.broker.producer.send(roll, Duration::ZERO).await.unwrap();
@@ -154,13 +139,7 @@ async fn an_entry_that_a_late_write_moved_is_found_again() {
 async fn five_hundred_partitions_retry_and_change_hands() {
     // Creating them keeps the broker from all else for a while.
     let scene = Scene::alone().await;
-    let (grow, options) = (NewPartitions::new(&scene.broker.topic, 500), AdminOptions::new());
-    scene.broker.admin.create_partitions([&grow], &options).await.unwrap().remove(0).unwrap();
-    eventually("the producer knows of them", async || {
-        let client = rdkafka::producer::Producer::client(&scene.broker.producer);
-        client.fetch_metadata(Some(&scene.broker.topic), ms(30_000)).unwrap().topics()[0].partitions().len() == 500
-    })
-    .await;
+    scene.grow(&scene.broker.topic, 500).await;
     scene.publish(numbered(0..10_000, 2500)).await;
     let start = || {
         scene.start(
