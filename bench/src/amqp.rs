@@ -12,8 +12,16 @@ use crate::workload::Workload;
 /// The most that Steadfast's own prefetch grows to.
 const PREFETCH: u16 = 2048;
 const ACK_EVERY: u64 = 256;
-const OWN_QUEUES: [&str; 9] =
-    ["retry.100ms", "retry.500ms", "retry.2s", "retry.8s", "retry.30s", "retry.2m", "retry.10m", "retry.due", "dlq"];
+const RETRY_QUEUES: [&str; 10] = ["100ms", "500ms", "2s", "8s", "30s", "2m", "10m", "1h", "due", "held"];
+const KEY_HEADER: &str = "customer";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    Classic,
+    Quorum,
+    /// A quorum queue whose messages have their key in a header.
+    Keyed,
+}
 
 async fn connect() -> Result<(Connection, Channel)> {
     let connection = Connection::connect(&address("STEADFAST_TEST_AMQP")?, ConnectionProperties::default()).await?;
@@ -21,15 +29,23 @@ async fn connect() -> Result<(Connection, Channel)> {
     Ok((connection, channel))
 }
 
-pub async fn fill(queue: &str, quorum: bool, workload: &Workload) -> Result<()> {
+pub async fn fill(queue: &str, kind: Queue, workload: &Workload) -> Result<()> {
     let (_connection, channel) = &connect().await?;
     let mut arguments = FieldTable::default();
-    arguments.insert("x-queue-type".into(), AMQPValue::LongString(if quorum { "quorum" } else { "classic" }.into()));
+    arguments.insert(
+        "x-queue-type".into(),
+        AMQPValue::LongString(if kind == Queue::Classic { "classic" } else { "quorum" }.into()),
+    );
     channel.queue_delete(queue.into(), Default::default()).await?;
     channel.queue_declare(queue.into(), QueueDeclareOptions { durable: true, ..Default::default() }, arguments).await?;
     channel.confirm_select(Default::default()).await?;
-    let publish = async |(_, payload): (String, String)| {
-        let persistent = BasicProperties::default().with_delivery_mode(2);
+    let publish = async |(key, payload): (String, String)| {
+        let mut persistent = BasicProperties::default().with_delivery_mode(2);
+        if kind == Queue::Keyed {
+            let mut headers = FieldTable::default();
+            headers.insert(KEY_HEADER.into(), AMQPValue::LongString(key.into()));
+            persistent = persistent.with_headers(headers);
+        }
         let sent = channel.basic_publish("".into(), queue.into(), Default::default(), payload.as_bytes(), persistent);
         ensure!(sent.await?.await?.is_ack(), "the broker refused a message");
         Ok(())
@@ -39,7 +55,8 @@ pub async fn fill(queue: &str, quorum: bool, workload: &Workload) -> Result<()> 
 
 pub async fn remove(queue: &str) -> Result<()> {
     let (_connection, channel) = connect().await?;
-    for name in OWN_QUEUES.map(|suffix| format!("steadfast.{queue}.{suffix}")).into_iter().chain([queue.to_owned()]) {
+    let retries = RETRY_QUEUES.map(|suffix| format!("steadfast.{queue}.retry.{suffix}"));
+    for name in retries.into_iter().chain([format!("steadfast.{queue}.dlq"), queue.to_owned()]) {
         channel.queue_delete(name.into(), Default::default()).await?;
     }
     Ok(())
@@ -47,6 +64,10 @@ pub async fn remove(queue: &str) -> Result<()> {
 
 pub fn source(queue: &str) -> Result<Amqp> {
     Ok(Amqp::new(address("STEADFAST_TEST_AMQP")?).queue(queue))
+}
+
+pub fn keyed_source(queue: &str) -> Result<Amqp> {
+    Ok(source(queue)?.key_header(KEY_HEADER))
 }
 
 /// The fastest plain loop: one task, and one ack for many messages.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use report::Row;
 use steadfast::adapter::Source;
-use steadfast::{Consumer, Message};
+use steadfast::{Consumer, Message, Order};
 use tally::{Measurement, Tally};
 use workload::{Keys, Workload};
 
@@ -45,7 +45,7 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Measure a million waiting retries on Kafka instead.
+    /// Measure a million waiting retries instead.
     Waiting(waiting::Options),
     #[command(hide = true)]
     Wait { step: waiting::Step, topic: String, retries: u32, delay: u64 },
@@ -60,6 +60,7 @@ enum Setup {
     KafkaZipf,
     RabbitmqClassic,
     RabbitmqQuorum,
+    RabbitmqKeyOrder,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -70,7 +71,16 @@ enum Contender {
 
 impl Setup {
     fn is_kafka(self) -> bool {
-        matches!(self, Self::KafkaUniform | Self::KafkaZipf)
+        self.queue().is_none()
+    }
+
+    fn queue(self) -> Option<amqp::Queue> {
+        match self {
+            Self::KafkaUniform | Self::KafkaZipf => None,
+            Self::RabbitmqClassic => Some(amqp::Queue::Classic),
+            Self::RabbitmqQuorum => Some(amqp::Queue::Quorum),
+            Self::RabbitmqKeyOrder => Some(amqp::Queue::Keyed),
+        }
     }
 }
 
@@ -95,9 +105,12 @@ async fn main() -> Result<ExitCode> {
             let tally = Tally::leak(messages);
             match (setup.is_kafka(), contender) {
                 (true, Contender::Bare) => kafka::bare(&source, run, tally)?,
-                (true, Contender::Steadfast) => steadfast(kafka::source(&source, run)?, tally).await?,
+                (true, Contender::Steadfast) => steadfast(kafka::source(&source, run)?, Order::Key, tally).await?,
                 (false, Contender::Bare) => tokio::spawn(amqp::bare(source, tally)).await??,
-                (false, Contender::Steadfast) => steadfast(amqp::source(&source)?, tally).await?,
+                (false, Contender::Steadfast) if setup == Setup::RabbitmqKeyOrder => {
+                    steadfast(amqp::keyed_source(&source)?, Order::Key, tally).await?
+                }
+                (false, Contender::Steadfast) => steadfast(amqp::source(&source)?, Order::None, tally).await?,
             }
             println!("{}", tally.measurement()?);
             true
@@ -135,8 +148,8 @@ async fn measure(setup: Setup, options: &Options) -> Result<Row> {
     let mut row = Row { name: name(&setup), is_kafka: setup.is_kafka(), bare: Vec::new(), steadfast: Vec::new() };
     for run in 0..options.runs {
         for (contender, results) in [(Contender::Bare, &mut row.bare), (Contender::Steadfast, &mut row.steadfast)] {
-            if !setup.is_kafka() {
-                amqp::fill(&source, setup == Setup::RabbitmqQuorum, &workload).await?;
+            if let Some(queue) = setup.queue() {
+                amqp::fill(&source, queue, &workload).await?;
             }
             let (run, messages) = (run.to_string(), workload.messages.to_string());
             let result: Measurement =
@@ -153,12 +166,12 @@ async fn measure(setup: Setup, options: &Options) -> Result<Row> {
     Ok(row)
 }
 
-async fn steadfast(source: impl Source, tally: &'static Tally) -> Result<()> {
+async fn steadfast(source: impl Source, order: Order, tally: &'static Tally) -> Result<()> {
     metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
     let handler = move |message: Message| async move {
         tally.count(message.payload());
         Ok(())
     };
-    Consumer::new("bench", source).raw(handler).run_until(tally.completed()).await?;
+    Consumer::new("bench", source).order(order).raw(handler).run_until(tally.completed()).await?;
     Ok(())
 }

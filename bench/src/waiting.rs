@@ -1,15 +1,16 @@
-//! A million waiting retries on Kafka: memory, the takeover, new messages beside them, and how late they run.
+//! A million waiting retries: memory, and on Kafka the takeover, new messages beside them, and how late they run.
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use steadfast::adapter::Source;
 use steadfast::{Consumer, Failure, Message, Monitor, Retry, Stats};
 
 use crate::tally::{self, Measurement, Tally};
 use crate::workload::{self, Keys, Workload};
-use crate::{kafka, run_child};
+use crate::{amqp, kafka, run_child};
 
 const PAYLOAD: usize = 1024;
 const FRESH: Workload = Workload { messages: 3_000_000, payload: 256, keys: Keys::Uniform };
@@ -22,16 +23,23 @@ pub struct Options {
     /// Their delay in seconds, before the default jitter. It must outlast the other steps.
     #[arg(long, default_value_t = 240)]
     delay: u64,
+    /// Measure only the memory that they take on RabbitMQ, with a delay of two hours.
+    #[arg(long, conflicts_with = "delay")]
+    rabbitmq: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Step {
     Fail,
     TakeOver,
+    FailOnRabbitmq,
 }
 
 /// Says whether every target was met.
-pub async fn measure(Options { retries, delay }: Options) -> Result<bool> {
+pub async fn measure(Options { retries, delay, rabbitmq }: Options) -> Result<bool> {
+    if rabbitmq {
+        return measure_rabbitmq(retries).await;
+    }
     let (topic, usual_topic) =
         (format!("bench-waiting-{}", std::process::id()), format!("bench-{}", std::process::id()));
     let step = |step| run_child(&["wait", step, &topic, &retries.to_string(), &delay.to_string()]);
@@ -90,6 +98,29 @@ pub async fn measure(Options { retries, delay }: Options) -> Result<bool> {
     Ok(rows.iter().all(|&(_, _, met)| met))
 }
 
+async fn measure_rabbitmq(retries: u32) -> Result<bool> {
+    let queue = format!("bench-waiting-{}", std::process::id());
+    let workload = Workload { messages: retries * 2, payload: PAYLOAD, keys: Keys::Uniform };
+    amqp::fill(&queue, amqp::Queue::Quorum, &workload).await?;
+    let began = Instant::now();
+    let peak_mib: f64 =
+        run_child(&["wait", "fail-on-rabbitmq", &queue, &retries.to_string(), "7200"])?.trim().parse()?;
+    println!("peak memory: {peak_mib:.0} MiB while {retries} fail, in {:.0?} (target 256 MiB)", began.elapsed());
+    amqp::remove(&queue).await?;
+    Ok(peak_mib <= 256.0)
+}
+
+/// Fails every other message, and prints the peak memory once they all wait.
+async fn fail(consumer: Consumer<impl Source>, retries: u32) -> Result<()> {
+    let is_odd = |message: &Message| workload::id(message.payload()).is_some_and(|id| id % 2 == 1);
+    let runner =
+        consumer.raw(move |message| async move { if is_odd(&message) { Err(Failure::retry("500")) } else { Ok(()) } });
+    let monitor = runner.monitor();
+    runner.run_until(until(&monitor, |stats| stats.retried.min(stats.succeeded) >= retries.into())).await?;
+    println!("{}", tally::peak_mib()?);
+    Ok(())
+}
+
 async fn until(monitor: &Monitor, condition: impl Fn(Stats) -> bool) {
     while !condition(monitor.status().stats) {
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -99,18 +130,12 @@ async fn until(monitor: &Monitor, condition: impl Fn(Stats) -> bool) {
 /// One step, in a process of its own.
 pub async fn run(step: Step, topic: &str, retries: u32, delay: u64) -> Result<()> {
     metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
-    let delay = Duration::from_secs(delay);
-    let consumer =
-        Consumer::new("bench", kafka::source(topic, 0)?).retry(Retry::exponential(delay).max_delay(delay * 2));
-    let is_odd = |message: &Message| workload::id(message.payload()).is_some_and(|id| id % 2 == 1);
-    if let Step::Fail = step {
-        let runner = consumer
-            .raw(move |message| async move { if is_odd(&message) { Err(Failure::retry("500")) } else { Ok(()) } });
-        let monitor = runner.monitor();
-        runner.run_until(until(&monitor, |stats| stats.retried.min(stats.succeeded) >= retries.into())).await?;
-        println!("{}", tally::peak_mib()?);
-        return Ok(());
-    }
+    let retry = Retry::exponential(Duration::from_secs(delay)).max_delay(Duration::from_secs(delay) * 2);
+    let consumer = match step {
+        Step::Fail => return fail(Consumer::new("bench", kafka::source(topic, 0)?).retry(retry), retries).await,
+        Step::FailOnRabbitmq => return fail(Consumer::new("bench", amqp::source(topic)?).retry(retry), retries).await,
+        Step::TakeOver => Consumer::new("bench", kafka::source(topic, 0)?).retry(retry),
+    };
     let (fresh, ran) = (Tally::leak(FRESH.messages), &*Vec::leak((0..retries).map(|_| AtomicU32::new(0)).collect()));
     let retried = &*Box::leak(Box::new(AtomicUsize::new(0)));
     let runner = consumer.raw(move |message: Message| async move {
