@@ -158,8 +158,21 @@ fn mark_returned<T: Eq + std::hash::Hash>(sent: &[T], returned: &[T], outcomes: 
 
 #[cfg(test)]
 mod tests {
+    use lapin::message::{BasicReturnMessage, Delivery};
+
     use super::Outcome::{Returned, Stored, Unknown};
     use super::*;
+
+    #[test]
+    fn a_return_on_the_wrong_confirm_counts_against_the_right_message() {
+        let (healthy, gone) = ("healthy".into(), "gone".into());
+        let letter =
+            |routing_key| Letter { exchange: None, routing_key, properties: Default::default(), body: b"1".into() };
+        let delivery = Delivery::mock(0, "".into(), "gone".into(), false, b"1".into());
+        let returned = BasicReturnMessage { delivery, reply_code: 312, reply_text: "NO_ROUTE".into() };
+        let confirmations = [Confirmation::Ack(Some(returned)), Confirmation::Ack(None)];
+        assert_eq!(judge(&[&letter(&healthy), &letter(&gone)], &confirmations), [Stored, Returned]);
+    }
 
     #[test]
     fn a_message_that_may_be_the_returned_one_is_never_taken_as_stored() {

@@ -9,7 +9,7 @@ use steadfast_amqp::Amqp;
 use steadfast_tests::eventually;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedMutexGuard};
 use tokio::task::JoinSet;
 
 use super::Scene;
@@ -30,6 +30,7 @@ struct State {
     silent: bool,
     refusing: bool,
     spoil_ack: bool,
+    upstream: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -97,6 +98,12 @@ impl Relay {
         state.lines.iter().filter(|line| line.for_copies.load(SeqCst)).for_each(|line| line.silent.store(true, SeqCst));
     }
 
+    /// What clients send waits until the guard is dropped, and then reaches the broker all at once.
+    pub async fn hold(&self) -> OwnedMutexGuard<()> {
+        let upstream = Arc::clone(&self.state.lock().upstream);
+        upstream.lock_owned().await
+    }
+
     pub fn mend(&self) {
         let mut state = self.state.lock();
         (state.silent, state.refusing) = (false, false);
@@ -121,6 +128,7 @@ async fn carry(mut client: TcpStream, mut server: TcpStream, line: &Line, state:
     client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
     let find = |bytes: &[u8], wanted: &[u8]| bytes.windows(wanted.len()).position(|window| window == wanted);
+    let upstream = Arc::clone(&state.lock().upstream);
     let up = async {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
@@ -130,6 +138,7 @@ async fn carry(mut client: TcpStream, mut server: TcpStream, line: &Line, state:
             {
                 buffer[at + ACK.len()] = 1;
             }
+            drop(upstream.lock().await);
             if !line.silent.load(SeqCst) {
                 let _ = to_server.write_all(&buffer[..length]).await;
             }

@@ -44,36 +44,49 @@ async fn a_stop_with_acks_that_cannot_be_sent_ends_by_its_deadline_and_says_so()
             longest_gap = longest_gap.max(before.elapsed());
         }
     };
-    let result = tokio::select! { result = running.try_stop() => result, never = another_task => never };
+    let stop = async {
+        let result = running.try_stop().await;
+        relay.until_open(0).await;
+        sleep(ms(50)).await;
+        result
+    };
+    let result = tokio::select! { result = stop => result, never = another_task => never };
     assert!(matches!(result, Err(Error::Unconfirmed(_))), "{result:?}");
     assert!(stopping.elapsed() < Duration::from_secs(15) && longest_gap < Duration::from_secs(2), "{longest_gap:?}");
-    relay.until_open(0).await;
     until_ready(&scene, &scene.broker.queue, 100).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn acks_sent_just_before_a_stop_are_not_overtaken_by_the_close() {
     let scene = Scene::new().await;
-    for round in 0..4 {
-        let (first, history) = (round * 1000, scene.history.clone());
-        let (finish, finishing) = watch::channel(false);
+    let relay = Relay::to(&scene).await;
+    // Inside the broker it is a race, which an unguarded close loses about every other time.
+    for first in [0, 600, 1200, 1800] {
+        let (history, (finish, finishing)) = (scene.history.clone(), watch::channel(false));
         scene.publish(numbered(first..first + 600, 1)).await;
-        let consumer = scene.consumer().downstream(Downstream::new("d").concurrency(600));
-        let running = scene.start(consumer, move |message: Message| async move {
+        let wide = consumer(relay.source()).downstream(Downstream::new("d").concurrency(600));
+        let running = scene.start(wide, move |message: Message| async move {
             let mut finishing = finishing;
             finishing.wait_for(|&finish| finish).await.map(drop)?;
-            // The first call ends last, so each of the others takes an ack of its own just before the close.
+            // The first call ends last, so each of the others takes an ack of its own.
             if number(message.payload()) == first {
-                while history.successes() < round as usize * 600 + 599 {
-                    sleep(ms(1)).await;
+                while history.successes() < first as usize + 599 {
+                    sleep(ms(10)).await;
                 }
-                sleep(ms(5)).await;
+                sleep(ms(100)).await;
             }
             Ok(())
         });
         running.until("all are running", |status| status.stats.running == 600).await;
-        finish.send_replace(true);
-        assert_eq!(running.stop().await.cut_off, 0);
+        let acks_arrive_with_the_close = async {
+            // The stop begins with a cancel, whose answer must not come between them.
+            sleep(ms(500)).await;
+            let _held = relay.hold().await;
+            finish.send_replace(true);
+            scene.until_successes(first as usize + 600).await;
+            sleep(ms(200)).await;
+        };
+        assert_eq!(tokio::join!(running.stop(), acks_arrive_with_the_close).0.cut_off, 0);
     }
     scene.flush().await;
     guarantees::clean_handover(&scene.evidence().await).unwrap();
