@@ -97,7 +97,8 @@ async fn an_inherited_x_death_neither_counts_as_attempts_nor_looks_like_a_cycle(
 async fn a_deleted_source_delays_only_its_own_retries() {
     let (scene, other) = (Scene::new().await, AmqpFixture::create().await);
     let slow = Retry::exponential(ms(3000)).jitter(0.0);
-    let every_other = async |message: Message| fail_if(number(message.payload()) % 2 == 0 && message.attempt() == 1);
+    let every_other =
+        async |message: Message| fail_if(number(message.payload()).is_multiple_of(2) && message.attempt() == 1);
     let first = scene.start(scene.consumer().retry(slow.clone()), every_other);
     let second = scene.start(consumer(other.source()).retry(slow), every_other);
     scene.publish(numbered(0..100, 1)).await;
