@@ -2,7 +2,7 @@ use std::task::{Context, Poll};
 
 use futures_util::StreamExt;
 use lapin::message::Delivery;
-use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
+use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, Consumer};
 
@@ -42,9 +42,15 @@ impl Subscription {
         Ok(())
     }
 
-    /// A quorum queue applies acks in the background, and closing the channel overtakes them. Subscribing and
-    /// cancelling go through the queue's log and are answered, so earlier acks are in by then.
-    pub async fn await_acks(&self, channel: &Channel) -> lapin::Result<()> {
+    /// Asks the queue's leader how many consumers it has.
+    pub async fn count_consumers(&self, channel: &Channel) -> lapin::Result<u32> {
+        let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
+        Ok(channel.queue_declare(self.queue.clone(), passive, FieldTable::default()).await?.consumer_count())
+    }
+
+    /// Returns once the queue has written to its log twice. Only a queue that has another, single active consumer
+    /// gives no message away meanwhile.
+    pub async fn write_through(&self, channel: &Channel) -> lapin::Result<()> {
         let mut passing = Self::new(&self.queue);
         passing.change(channel, Some(1)).await?;
         passing.change(channel, None).await

@@ -1,7 +1,9 @@
 //! Where each delivery goes: to the engine, or first to another queue.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use lapin::message::Delivery as Delivered;
 use lapin::types::AMQPValue;
@@ -11,13 +13,35 @@ use tokio::time::Instant;
 use super::{Queue, Session};
 use crate::connection::Fault;
 use crate::copy::{self, DELIVERY_COUNT};
+use crate::probation::Probation;
 use crate::publisher::{Form, Job};
 use crate::record::{AmqpRecord, Content};
 use crate::topology::LONGEST_REMAINDER;
 use crate::trail::{Stamp, Trail};
 
 /// All of the held queue must fit one consumer's prefetch, with room for copies on their way.
-const MOST_HELD: usize = 60_000;
+pub(super) const MOST_HELD: usize = 60_000;
+/// How long messages wait to be moved to safety while no copy is stored.
+const RESCUE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Redelivered messages on their way from the source to the consumer's own queues.
+#[derive(Default)]
+pub(super) struct Rescues {
+    waiting: BTreeMap<u64, Arc<AmqpRecord>>,
+    /// Since when one has waited with no copy stored.
+    stuck_since: Option<Instant>,
+}
+
+impl Rescues {
+    pub fn stored(&mut self, tag: u64) {
+        self.waiting.remove(&tag);
+        self.stuck_since = (!self.waiting.is_empty()).then(Instant::now);
+    }
+
+    fn are_stuck(&self) -> bool {
+        self.stuck_since.is_some_and(|since| since.elapsed() >= RESCUE_PATIENCE)
+    }
+}
 
 impl Session {
     pub(super) fn poll_deliveries(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
@@ -46,12 +70,15 @@ impl Session {
             if queue == Queue::Source { (content, Trail::default()) } else { copy::restore(content) };
         trail.returns = trail.returns.saturating_add(returns);
         let record = AmqpRecord::new(&self.plan, self.epoch, tag, content);
+        // A probe is empty.
+        if record.size() > 0 {
+            self.prefetch.count_delivery(record.size());
+        }
         if queue == Queue::Held {
             let now = Instant::now();
             self.standing.heard_from_held_queue(now);
             return self.held.receive(now, tag, record, trail);
         }
-        self.prefetch.count_delivery(record.size());
         trail.stamp = None;
         let waiting = (queue == Queue::Due).then(|| trail.state.waiting(SystemTime::now()));
         let hops = waiting.is_some_and(|waiting| waiting.delay > LONGEST_REMAINDER && waiting.delay <= MAX_DELAY);
@@ -62,11 +89,28 @@ impl Session {
             if needs_rescue || self.source.prefetch().is_none() {
                 self.held.store(tag);
             }
+        } else if needs_rescue && self.rescues.are_stuck() {
+            self.events.push(Event::Delivered(Delivery { record, epoch: self.epoch, waiting }));
         } else if hops || needs_rescue || trail.is_suspect() {
+            if needs_rescue {
+                self.rescues.waiting.insert(tag, Arc::clone(&record));
+                self.rescues.stuck_since.get_or_insert_with(Instant::now);
+            }
             trail.stamp = (!hops && trail.is_suspect()).then(Stamp::unowned);
             self.outbox.push(Job { record, form: Form::Retry(trail), id: None });
         } else {
             self.events.push(Event::Delivered(Delivery { record, epoch: self.epoch, waiting }));
+        }
+    }
+
+    /// While nothing can be stored, finishing a message is the only way to save it. Its copy may yet be stored too.
+    pub(super) fn review_rescues(&mut self) {
+        if self.rescues.are_stuck() {
+            self.probation = Probation::Over;
+            let (epoch, waiting) = (self.epoch, std::mem::take(&mut self.rescues.waiting));
+            self.events.extend(
+                waiting.into_values().map(|record| Event::Delivered(Delivery { record, epoch, waiting: None })),
+            );
         }
     }
 

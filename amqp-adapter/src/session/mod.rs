@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
+use deliveries::Rescues;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::BasicAckOptions;
@@ -37,6 +38,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const LAST_COPIES: Duration = Duration::from_secs(2);
 /// Acks older than this are not waited for at a stop.
 const ACKS_APPLIED_WITHIN: Duration = Duration::from_secs(30);
+const ACK_ROUNDS: usize = 3;
 
 pub(crate) struct Session {
     plan: Arc<Plan>,
@@ -55,6 +57,7 @@ pub(crate) struct Session {
     probation: Probation,
     acks: Acks,
     outbox: Outbox,
+    rescues: Rescues,
     started: Instant,
     /// Rings when lingering acks are due, or else for a look at the channel.
     alarm: Pin<Box<Sleep>>,
@@ -98,6 +101,7 @@ impl Session {
             probation: Probation::NotBegun,
             acks: Acks::default(),
             outbox: Outbox::new(publisher, link.health.clone()),
+            rescues: Rescues::default(),
             started: now,
             alarm: Box::pin(tokio::time::sleep_until(now)),
             lingering: false,
@@ -126,12 +130,13 @@ impl Session {
             let acks_due = poll_fn(|cx| self.poll_work(link, cx)).await?;
             if self.may_answer_flush() {
                 self.send_acks().await?;
-                self.held_queue.await_acks(&self.channel).await?;
+                self.await_acks().await?;
                 self.flush_wanted = false;
                 self.events.push(Event::Flushed);
             } else if acks_due {
                 self.send_acks().await?;
             }
+            self.review_rescues();
             self.review_standing(&link.health).await?;
             self.change_subscription().await?;
         }
@@ -200,6 +205,7 @@ impl Session {
                 if !matches!(form, Form::Retry(trail) if self.held.is_mine(&trail)) {
                     self.held.finish(record.tag);
                 }
+                self.rescues.stored(record.tag);
                 self.events.extend(id.map(Event::Stored));
             }
         });
@@ -225,6 +231,18 @@ impl Session {
         try_join_all(acks.into_iter().map(send)).await.map(drop)
     }
 
+    /// A quorum queue applies acks in the background, and closing the channel overtakes them. The calls that it would
+    /// answer in turn all take a message from it, which counts toward its delivery limit. So this waits for its leader
+    /// to answer, and for the log that a node's queues share to be written, a few times over.
+    async fn await_acks(&mut self) -> lapin::Result<()> {
+        for _ in 0..ACK_ROUNDS {
+            self.source.count_consumers(&self.channel).await?;
+            self.due.count_consumers(&self.channel).await?;
+            self.held_queue.write_through(&self.channel).await?;
+        }
+        Ok(())
+    }
+
     async fn close(&mut self) -> Result<(), Fault> {
         while self.next_change().is_some() {
             self.change_subscription().await?;
@@ -242,12 +260,7 @@ impl Session {
         tokio::time::timeout(LAST_COPIES, last_copies).await.unwrap_or(Ok(()))?;
         self.send_acks().await?;
         if self.last_ack.is_some_and(|sent| sent.elapsed() < ACKS_APPLIED_WITHIN) {
-            // The message that this borrows could come back ahead of older ones that were not stored.
-            if self.standing.has_read && !self.held.has_unstored() {
-                self.source.await_acks(&self.channel).await?;
-                self.due.await_acks(&self.channel).await?;
-            }
-            self.held_queue.await_acks(&self.channel).await?;
+            self.await_acks().await?;
         }
         // The held queue's consumer is never cancelled: the next would begin before this one's messages were back.
         self.channel.close(200, "OK".into()).await?;

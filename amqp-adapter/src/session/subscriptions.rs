@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use lapin::options::QueueDeclareOptions;
-use lapin::types::FieldTable;
 use steadfast::adapter::{Health, Intake};
 use tokio::time::Instant;
 
+use super::deliveries::MOST_HELD;
 use super::{Queue, Session, WATCH_INTERVAL};
 use crate::connection::{Fault, FaultKind};
 use crate::publisher::{Form, Job};
@@ -78,6 +77,13 @@ impl Session {
     pub(super) async fn review_standing(&mut self, health: &Health) -> Result<(), Fault> {
         let (now, standing) = (Instant::now(), &mut self.standing);
         if !self.held.is_active() {
+            if self.held.len() >= usize::from(u16::MAX) {
+                let (queue, most) = (&self.plan.held, u16::MAX);
+                health.problem(
+                    SUBJECT,
+                    format!("queue {queue} has over {most} messages, too many to read; move its newest aside"),
+                );
+            }
             let wants_to_know = self.ordered || self.held.len() > 0;
             if wants_to_know && self.outbox.is_empty() && is_time(now, &mut standing.next_probe, PROBE_INTERVAL) {
                 self.send_probe();
@@ -86,7 +92,10 @@ impl Session {
         }
         if standing.active_since.is_none() && self.ordered {
             tracing::info!(queue = self.plan.source.as_str(), "is the active consumer");
+            // An alarm lets a connection's first message through.
+            self.await_publishing();
         }
+        let standing = &mut self.standing;
         let active_for = now - *standing.active_since.get_or_insert(now);
         if self.held.is_settled() || !self.outbox.is_empty() {
             standing.last_heard = now;
@@ -96,9 +105,16 @@ impl Session {
         let interval = self.plan.max_hold / 4;
         if is_time(now, &mut standing.next_renewal, interval)
             && let Some(limit) = now.checked_sub(interval * 3)
+            && self.held.renew(limit)
         {
-            standing.must_unload |= self.held.renew(limit);
+            // Each one that is stored lets the source send another.
+            if self.is_flowing() || self.source.prefetch().is_none() {
+                self.held.store_all();
+            } else {
+                self.standing.must_unload = true;
+            }
         }
+        let standing = &mut self.standing;
         let interval = if standing.is_alone { RIVALS_INTERVAL } else { WATCH_INTERVAL / 2 };
         if self.ordered
             && !self.closing
@@ -116,11 +132,13 @@ impl Session {
     }
 
     async fn count_rivals(&mut self, health: &Health, active_for: Duration) -> Result<(), Fault> {
-        let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
-        let queue = self.channel.queue_declare(self.plan.source.clone(), passive, FieldTable::default()).await?;
-        self.standing.is_alone = queue.consumer_count() <= u32::from(self.source.prefetch().is_some());
+        let consumers = self.source.count_consumers(&self.channel).await?;
+        self.standing.is_alone = consumers <= u32::from(self.source.prefetch().is_some());
         if self.standing.is_alone {
             health.resolved(SUBJECT);
+            if !self.has_room_to_hold() {
+                self.probation.begin();
+            }
         } else if active_for >= RIVALS_PATIENCE {
             let problem = format!(
                 "queue {} has other consumers, so its order cannot be kept; stop them, or set `order` to \"none\"",
@@ -162,22 +180,37 @@ impl Session {
     /// The prefetch alone is the pause. Deliveries to two consumers could come back in either order, so a new one
     /// begins only when the last one's have all been stored.
     fn next_ordered_change(&self) -> Option<(Queue, Option<usize>)> {
-        let Standing { is_alone, must_unload, has_read, .. } = self.standing;
+        let Standing { is_alone, must_unload, has_read, awaits_publishing, .. } = self.standing;
         if self.source.prefetch().is_some() {
-            return (self.closing || must_unload).then_some((Queue::Source, None));
+            return (must_unload && !self.closing).then_some((Queue::Source, None));
         }
-        let is_wanted = !has_read || (self.flow.has_room() && self.held.out.deliveries.is_empty());
-        let may_begin = is_alone && !self.closing && !self.held.has_unstored() && !self.source.is_ending();
-        (is_wanted && may_begin).then_some((Queue::Source, Some(ORDERED_PREFETCH)))
+        // At first, to move what the last consumer returned before any of it runs.
+        let is_wanted = (!has_read && self.has_room_to_hold()) || self.is_flowing();
+        let may_begin = is_alone && !awaits_publishing && !self.closing;
+        let is_clear = !self.held.has_unstored() && !self.source.is_ending();
+        (is_wanted && may_begin && is_clear).then_some((Queue::Source, Some(ORDERED_PREFETCH)))
+    }
+
+    fn has_room_to_hold(&self) -> bool {
+        self.held.len() < MOST_HELD && self.prefetch.fits(1, self.held.len())
+    }
+
+    fn is_flowing(&self) -> bool {
+        self.flow.has_room() && self.held.out.deliveries.is_empty() && self.held.len() < MOST_HELD
     }
 
     pub(super) async fn change_subscription(&mut self) -> lapin::Result<()> {
         let Some((queue, prefetch)) = self.next_change() else { return Ok(()) };
+        let unloads = self.ordered && queue == Queue::Source && prefetch.is_none();
+        if unloads {
+            // A delivery that is on its way at a cancel goes back, on some queues to the very end.
+            self.await_acks().await?;
+        }
         let subscription = if queue == Queue::Due { &mut self.due } else { &mut self.source };
         subscription.change(&self.channel, prefetch).await?;
         self.standing.has_read = true;
         self.probation.begin();
-        if self.ordered && queue == Queue::Source && prefetch.is_none() {
+        if unloads {
             self.standing.must_unload = false;
             self.held.store_all();
         }

@@ -131,8 +131,8 @@ async fn a_missing_source_exits_with_the_cause<B: InConfig>() {
     let mut steadfast = Steadfast::run(&config(&broker.source_line("-missing"), &mock));
     assert_eq!(steadfast.exit_code().await, Some(1));
     let log = steadfast.log();
-    let last_line = log.lines().last().unwrap();
-    assert!(last_line.starts_with("error: consumer `billing`: ") && last_line.contains("-missing"));
+    let (_, error) = log.split_once("error: consumer `billing`: ").unwrap();
+    assert!(error.contains("-missing") && error.lines().count() > 1, "{error}");
 }
 
 macro_rules! on_both_brokers {

@@ -169,3 +169,34 @@ async fn waiting_retries_still_run_after_order_is_turned_on_or_off() {
         guarantees::on_time(&evidence, |_| ms(2500)..ms(60_000)).unwrap();
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn stop_after_stop_under_load_keeps_the_order_and_repeats_nothing() {
+    let scene = Scene::new().await;
+    scene.publish(numbered(0..9000, 20)).await;
+    for round in 1..=8 {
+        let running = scene.start(scene.consumer().order(Order::Key), async |_| {
+            sleep(ms(2)).await;
+            Ok(())
+        });
+        scene.until_successes(if round < 8 { (scene.history.successes() + 600).min(9000) } else { 9000 }).await;
+        running.stop().await;
+    }
+    let evidence = scene.evidence().await;
+    guarantees::key_order(&evidence).unwrap();
+    guarantees::clean_handover(&evidence).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn restarts_with_a_full_buffer_do_not_grow_the_held_queue() {
+    let scene = Scene::new().await;
+    scene.publish(numbered(0..3000, 2)).await;
+    for _ in 0..5 {
+        let consumer = scene.consumer().order(Order::Key).buffer(steadfast::Buffer::default().messages(300));
+        let running = scene.start(consumer, async |_| Err(Failure::retry_after(ms(3_600_000))));
+        running.until("the buffer is full", |status| status.stats.buffered == 300).await;
+        running.stop().await;
+    }
+    let queue = &scene.broker.queue;
+    eventually("most are left in the source", async || super::ready(&scene, queue).await >= 3000 - 300 - 256).await;
+}

@@ -75,3 +75,46 @@ async fn often_redelivered_messages_are_safe_before_any_handler_runs() {
     eventually("all are in the held queue", async || ready(&scene, &held).await >= 100).await;
     assert_eq!(ready(&scene, &scene.broker.queue).await, 0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replicas_that_stop_one_by_one_spend_no_delivery_of_a_message_that_none_of_them_took() {
+    let scene = Scene::new().await;
+    let (release, released) = tokio::sync::watch::channel(0);
+    let mut stopping = Vec::new();
+    for replica in 1..=3 {
+        scene.publish(numbered(replica..replica + 1, 1)).await;
+        let mut released = released.clone();
+        let running = scene.start(scene.consumer(), move |_| async move {
+            released.wait_for(|&released| released >= replica).await.unwrap();
+            Ok(())
+        });
+        running.until("its call runs", |status| status.stats.running == 1).await;
+        stopping.push(tokio::spawn(running.stop()));
+        let consumers = async || scene.broker.inspect(&scene.broker.queue).await.unwrap().consumer_count();
+        eventually("it has stopped reading", async || consumers().await == 0).await;
+    }
+    scene.publish(numbered(9..10, 1)).await;
+    for stopped in stopping {
+        release.send_modify(|released| *released += 1);
+        stopped.await.unwrap();
+    }
+    let left = scene.broker.peek(&scene.broker.queue).await;
+    assert_eq!(Vec::from_iter(left.iter().map(|it| (&it.data[..], it.redelivered))), [(&b"9"[..], false)]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn redelivered_messages_that_cannot_be_moved_are_run_where_they_are() {
+    let scene = Scene::new().await;
+    let creates_the_queues = scene.start(scene.consumer(), async |_| Ok(()));
+    super::until_consuming(&creates_the_queues).await;
+    creates_the_queues.stop().await;
+    scene.publish(numbered(0..200, 1)).await;
+    scene.broker.peek(&scene.broker.queue).await;
+    let account = scene.broker.add_account(&scene.broker.queue).await;
+    scene.broker.permit(&scene.broker.queue, ["^$", "^$", ".*"]).await;
+    let cannot_write = steadfast_amqp::Amqp::new(account.to_string()).queue(&scene.broker.queue);
+    let running = scene.start(Consumer::new(CONSUMER, cannot_write), async |_| Ok(()));
+    scene.until_successes(200).await;
+    running.stop().await;
+    assert_eq!(ready(&scene, &scene.broker.queue).await, 0);
+}
