@@ -133,7 +133,9 @@ impl Session {
 
     async fn count_rivals(&mut self, health: &Health, active_for: Duration) -> Result<(), Fault> {
         let consumers = self.source.count_consumers(&self.channel).await?;
-        self.standing.is_alone = consumers <= u32::from(self.source.prefetch().is_some());
+        // A quorum queue counts a cancelled consumer until its deliveries are acknowledged.
+        let is_counted = self.source.prefetch().is_some() || self.held.has_unstored();
+        self.standing.is_alone = consumers <= u32::from(is_counted);
         if self.standing.is_alone {
             health.resolved(SUBJECT);
             if !self.has_room_to_hold() {
@@ -211,7 +213,7 @@ impl Session {
         self.standing.has_read = true;
         self.probation.begin();
         if unloads {
-            self.standing.must_unload = false;
+            (self.standing.must_unload, self.standing.next_count) = (false, Instant::now() + RIVALS_INTERVAL);
             self.held.store_all();
         }
         Ok(())

@@ -89,9 +89,11 @@ async fn replicas_that_stop_one_by_one_spend_no_delivery_of_a_message_that_none_
             Ok(())
         });
         running.until("its call runs", |status| status.stats.running == 1).await;
+        let monitor = running.monitor.clone();
         stopping.push(tokio::spawn(running.stop()));
-        let consumers = async || scene.broker.inspect(&scene.broker.queue).await.unwrap().consumer_count();
-        eventually("it has stopped reading", async || consumers().await == 0).await;
+        eventually("it is stopping", async || monitor.status().phase == steadfast::Phase::Stopping).await;
+        // The broker counts a cancelled consumer until its call is acknowledged, so the cancel cannot be seen.
+        tokio::time::sleep(ms(1500)).await;
     }
     scene.publish(numbered(9..10, 1)).await;
     for stopped in stopping {
