@@ -104,7 +104,9 @@ async fn a_deleted_source_delays_only_its_own_retries() {
     scene.publish(numbered(0..100, 1)).await;
     other.publish(&numbered(100..200, 1)).await;
     for running in [&first, &second] {
-        running.until("the retries are stored", |status| status.stats.retried == 50).await;
+        running
+            .until("the retries are stored", |status| status.stats.retried == 50 && status.stats.buffered == 0)
+            .await;
     }
     scene.broker.delete(&scene.broker.queue).await;
     until_health_says(&first, "does not exist").await;

@@ -123,7 +123,7 @@ async fn an_entry_that_a_late_write_moved_is_found_again() {
         let again = FutureRecord::to(&log).key(entry.key().unwrap()).payload(entry.payload().unwrap());
         scene.broker.producer.send_result(again).unwrap();
     }
-    let quick = [("cleanup.policy", "compact"), ("segment.ms", "100"), ("min.cleanable.dirty.ratio", "0")];
+    let quick = [("cleanup.policy", "compact"), ("segment.ms", "100"), ("min.cleanable.dirty.ratio", "0.01")];
     scene.configure(&log, &quick).await;
     eventually("the first writes are compacted away", async || {
         let roll = FutureRecord::to(&log).key("roll").payload("");
