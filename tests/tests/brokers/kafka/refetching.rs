@@ -1,6 +1,6 @@
 //! Pushing back must not fetch the same records over and over.
 
-use steadfast::{Buffer, Downstream, Failure, Message, Retry};
+use steadfast::{Buffer, Downstream, Failure, Message};
 use tokio::time::sleep;
 
 use super::wire::metered;
@@ -46,11 +46,11 @@ async fn large_parked_records_that_fall_due_in_any_order_are_not_read_through() 
     let scene = Scene::new().await;
     scene.spread(padded(300, 300, 300_000)).await;
     let (_proxy, source, fetched) = metered(&scene.broker).await;
-    let consumer = consumer(source, &[]).buffer(Buffer::default().bytes(4 << 20)).retry(Retry::default());
+    let consumer = consumer(source, &[]);
     let waited = Arc::new(parking_lot::Mutex::new(std::collections::HashSet::new()));
     let running = scene.start(consumer, |message: Message| async move {
         let is_first = waited.lock().insert(number(message.payload()));
-        if is_first { Err(Failure::retry_after(ms(fastrand::u64(8000..12_000)))) } else { Ok(()) }
+        if is_first { Err(Failure::retry_after(ms(fastrand::u64(8000..18_000)))) } else { Ok(()) }
     });
     scene.until_successes(300).await;
     running.stop().await;
