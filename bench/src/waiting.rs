@@ -13,6 +13,8 @@ use crate::workload::{self, Keys, Workload};
 use crate::{amqp, kafka, run_child};
 
 const PAYLOAD: usize = 1024;
+/// Time for the broker to flush and compact what was just written, which it does on the same cores.
+const SETTLING: Duration = Duration::from_secs(30);
 const FRESH: Workload = Workload { messages: 3_000_000, payload: 256, keys: Keys::Uniform };
 
 #[derive(Args)]
@@ -21,7 +23,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(100..100_000_000))]
     retries: u32,
     /// Their delay in seconds, before the default jitter. It must outlast the other steps.
-    #[arg(long, default_value_t = 240)]
+    #[arg(long, default_value_t = 150)]
     delay: u64,
     /// Measure only the memory that they take on RabbitMQ, with a delay of two hours.
     #[arg(long, conflicts_with = "delay")]
@@ -47,6 +49,7 @@ pub async fn measure(Options { retries, delay, rabbitmq }: Options) -> Result<bo
     kafka::fill(&topic, &Workload { messages: retries * 2, payload: PAYLOAD, keys: Keys::Distinct }).await?;
     let failing_mib: f64 = step("fail")?.trim().parse()?;
     kafka::append(&topic, &FRESH)?;
+    tokio::time::sleep(SETTLING).await;
     let usual: Measurement =
         run_child(&["consume", "kafka-uniform", "steadfast", &usual_topic, "0", &FRESH.messages.to_string()])?
             .parse()?;

@@ -10,6 +10,11 @@ use steadfast::{Order, Origin};
 use super::entry::{self, Key, Location};
 use super::notes::Starts;
 
+/// A list this long gets room of `MAPPED_BYTES`. Allocators take so much straight from the system and give it back, and
+/// pages that are never touched cost nothing. A smaller one would stay with the process after the takeover.
+const MANY: usize = 1 << 14;
+const MAPPED_BYTES: usize = 32 << 20;
+
 /// An entry without its content.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Stub {
@@ -89,6 +94,9 @@ impl<'a> Scan<'a> {
                 let Location { log_partition, offset } = at;
                 self.unreadable.insert(stub.ticket, format!("the entry at {log_partition}:{offset} {problem}"));
             }
+        }
+        if self.stubs.len() == MANY {
+            self.stubs.reserve(MAPPED_BYTES / size_of::<Stub>());
         }
         self.stubs.push(stub);
         if self.stubs.len() > self.settled + self.settled / 2 + 4096 {
