@@ -74,7 +74,7 @@ impl<S: Source> Consumer<S> {
     }
 
     /// How long calls in progress get to finish at a stop or a rebalance; 20 s by default. Those cut off run again.
-    /// A stop then gives the broker up to 5 s.
+    /// A stop takes at most 5 s longer.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.settings.grace = grace;
         self
