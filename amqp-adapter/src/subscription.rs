@@ -27,17 +27,17 @@ impl Subscription {
 
     /// Subscribes with this prefetch, or with `None` pauses.
     pub async fn change(&mut self, channel: &Channel, prefetch: Option<usize>) -> lapin::Result<()> {
-        let old = self.active.take();
-        // The new consumer comes first, because an auto-delete queue goes with its last one.
+        // The cancel comes first. On RabbitMQ 3.10, a classic queue sends nothing to the waiting consumer that it
+        // makes its single active one, until something else stirs it.
+        if let Some((consumer, _)) = self.active.take() {
+            channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
+            self.ending.push(consumer);
+        }
         if let Some(prefetch) = prefetch {
             channel.basic_qos(prefetch.try_into().unwrap_or(u16::MAX), BasicQosOptions::default()).await?;
             let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
             let consumer = channel.basic_consume(self.queue.clone(), "".into(), options, arguments).await?;
             self.active = Some((consumer, prefetch));
-        }
-        if let Some((consumer, _)) = old {
-            channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
-            self.ending.push(consumer);
         }
         Ok(())
     }

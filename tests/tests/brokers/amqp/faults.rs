@@ -188,7 +188,8 @@ async fn an_alarm_holds_up_only_failed_messages_and_does_not_block_a_stop() {
             relay.until_open(0).await;
             until_ready(&scene, &scene.broker.queue, 10).await;
             assert_eq!(numbers_in(&scene, &scene.broker.queue).await, (0..100).step_by(10).collect::<Vec<_>>());
-            running = scene.start(scene.consumer(), every_tenth_fails_once);
+            // With no healthy message beside them, their failures would be an outage.
+            running = scene.start(scene.consumer(), async |_| Ok(()));
         }
         rabbitmqctl(&[command, normal]).await;
         until_nothing_is_lost(&scene).await;
