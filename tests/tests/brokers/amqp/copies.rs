@@ -112,8 +112,12 @@ async fn precisely_the_messages_without_a_stored_copy_stay_unacknowledged() {
     until_ready(&scene, &healthy, 900).await;
     until_health_says(&running, &format!("queue {gone} does not exist")).await;
     running.stop().await;
-    until_ready(&scene, &scene.broker.queue, 100).await;
-    assert_eq!(numbers_in(&scene, &scene.broker.queue).await, (0..1000).step_by(10).collect::<Vec<_>>());
+    // A delivery that was on its way when the prefetch changed is redelivered, and so moves to the due queue.
+    let (source, due) = (&scene.broker.queue, &scene.broker.own_queue("retry.due"));
+    eventually("they are back", async || ready(&scene, source).await + ready(&scene, due).await >= 100).await;
+    let mut left = [numbers_in(&scene, source).await, numbers_in(&scene, due).await].concat();
+    left.sort_unstable();
+    assert_eq!(left, (0..1000).step_by(10).collect::<Vec<_>>());
 
     let running = scene.start(scene.consumer(), handler);
     until_consuming(&running).await;
