@@ -204,8 +204,9 @@ impl Session {
     pub(super) async fn change_subscription(&mut self) -> lapin::Result<()> {
         let Some((queue, prefetch)) = self.next_change() else { return Ok(()) };
         let unloads = self.ordered && queue == Queue::Source && prefetch.is_none();
-        if unloads {
-            // A delivery that is on its way at a cancel goes back, on some queues to the very end.
+        if queue == Queue::Source && self.source.prefetch().is_some() {
+            // A delivery that is on its way at a cancel goes back. That counts toward its delivery limit, and some
+            // queues put it at the very end. So those that the last acks made room for must have come.
             self.await_acks().await?;
         }
         let subscription = if queue == Queue::Due { &mut self.due } else { &mut self.source };
