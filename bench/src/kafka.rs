@@ -22,6 +22,13 @@ fn config() -> Result<ClientConfig> {
     Ok(config)
 }
 
+/// With the prefetch that Steadfast's own readers have.
+fn reader_config() -> Result<ClientConfig> {
+    let mut config = config()?;
+    config.set("fetch.queue.backoff.ms", "5").set("queued.max.messages.kbytes", "16384");
+    Ok(config)
+}
+
 pub async fn fill(topic: &str, workload: &Workload) -> Result<()> {
     let admin: AdminClient<DefaultClientContext> = config()?.create()?;
     let new = NewTopic::new(topic, PARTITIONS, TopicReplication::Fixed(1)).set("max.message.bytes", "16000000");
@@ -57,13 +64,11 @@ pub fn source(topic: &str, run: u32) -> Result<Kafka> {
 /// Reads a source's retry topic from end to end, and says how long that took.
 pub fn read_retry_log(topic: &str, mut take: impl FnMut(&[u8])) -> Result<Duration> {
     let (began, mut partitions) = (Instant::now(), TopicPartitionList::new());
-    let consumer: BaseConsumer = config()?
+    let consumer: BaseConsumer = reader_config()?
         .set("group.id", format!("{topic}-bare"))
         .set("enable.auto.commit", "false")
         .set("enable.partition.eof", "true")
-        .set("fetch.queue.backoff.ms", "5")
         .set("fetch.wait.max.ms", "10")
-        .set("queued.max.messages.kbytes", "16384")
         .create()?;
     partitions.add_partition_range(&format!("{topic}.retry"), 0, PARTITIONS - 1);
     partitions.set_all_offsets(Offset::Beginning)?;
@@ -80,12 +85,10 @@ pub fn read_retry_log(topic: &str, mut take: impl FnMut(&[u8])) -> Result<Durati
 
 /// The fastest plain loop: one thread, no copy, offsets committed in the background.
 pub fn bare(topic: &str, run: u32, tally: &Tally) -> Result<()> {
-    let consumer: BaseConsumer = config()?
+    let consumer: BaseConsumer = reader_config()?
         .set("group.id", format!("{topic}-bare-{run}"))
         .set("auto.offset.reset", "earliest")
-        .set("fetch.queue.backoff.ms", "5")
         .set("fetch.wait.max.ms", "100")
-        .set("queued.max.messages.kbytes", "16384")
         .create()?;
     consumer.subscribe(&[topic])?;
     while !tally.is_complete() {

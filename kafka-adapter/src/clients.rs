@@ -73,11 +73,6 @@ impl Config {
 }
 
 impl Plan {
-    /// The context of a client that needs no callbacks.
-    pub fn context(&self) -> Quiet {
-        Quiet
-    }
-
     fn config(&self, defaults: &[(&str, &str)]) -> Config {
         let mut settings = ClientConfig::new();
         // A listener that hangs up, as one does on the wrong protocol, is only logged, at this level.

@@ -145,7 +145,7 @@ impl Subscription {
         let interval = interval.map_or(LOOK_INTERVAL, |millis| Duration::from_millis(millis.unsigned_abs()));
         // A client of its own, so that a slow look does not keep the member from leaving.
         let scout: Enrolled<BaseConsumer<Quiet>> =
-            self.plan.admin_config().create_with_context(self.plan.context()).map_err(config_error)?;
+            self.plan.admin_config().create_with_context(Quiet).map_err(config_error)?;
         let follow = move || {
             let mut next_look = Instant::now() + interval;
             loop {

@@ -6,6 +6,7 @@ mod group;
 pub mod journal;
 mod kafka;
 mod kafka_access;
+pub mod log;
 mod servers;
 
 use std::future::Future;

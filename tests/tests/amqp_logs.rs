@@ -1,30 +1,14 @@
 //! What the RabbitMQ adapter logs. A process of its own, since it takes in every thread's log.
 
-use std::io;
-
-use parking_lot::Mutex;
 use steadfast::testing::TestMessage;
 use steadfast::{Consumer, Failure};
 use steadfast_amqp::Amqp;
+use steadfast_tests::log::{LOG, capture};
 use steadfast_tests::{AMQP_PASSWORD, AmqpFixture, Broker, CONSUMER, amqp_certificate, eventually};
-
-static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-
-struct Capture;
-
-impl io::Write for Capture {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        LOG.lock().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_fullest_log_holds_no_secret() {
-    tracing_subscriber::fmt().with_env_filter("trace").with_writer(|| Capture).init();
+    capture();
     let broker = AmqpFixture::create().await;
     let mut right = broker.tls_uri();
     right.authority.userinfo = broker.add_account(&broker.queue).await.authority.userinfo;

@@ -1,31 +1,16 @@
 //! What the Kafka adapter logs. A process of its own, since it takes in every thread's log.
 
-use std::io;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
 use steadfast::testing::TestMessage;
 use steadfast::{Consumer, Failure};
 use steadfast_kafka::Token;
+use steadfast_tests::log::{LOG, capture};
 use steadfast_tests::{Broker, CONSUMER, KafkaFixture, Listener, eventually, unsigned_jwt};
-
-static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-
-struct Capture;
-
-impl io::Write for Capture {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        LOG.lock().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_fullest_log_warns_of_expiring_dead_letters_and_holds_no_secret() {
-    tracing_subscriber::fmt().with_env_filter("trace").with_writer(|| Capture).init();
+    capture();
     let broker = KafkaFixture::create().await;
     broker.create_topic(&broker.dlq_topic(), 1, &[]).await;
     let expires_at = SystemTime::now() + Duration::from_secs(600);

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use steadfast::adapter::{Attempts, Command, Delivery, Event, Link, Profile, Record, Source, WaitsIn};
+use steadfast::adapter::{Attempts, Command, Delivery, Event, Link, Profile, Source, WaitsIn};
 use steadfast::testing::guarantees;
-use steadfast::{Consumer, Downstream, Error, Failure, Header, Origin, Reason};
+use steadfast::{Consumer, Downstream, Error, Failure, Reason};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
 
@@ -81,30 +81,6 @@ async fn calls_that_graceful_stops_cut_off_are_not_suspects() {
 
 /// Delivers one message after two crashes, and reports the state last stored for it when its dead letter is asked for.
 struct AfterCrashes(oneshot::Sender<Attempts>);
-
-struct Blank;
-
-impl Record for Blank {
-    fn payload(&self) -> Option<&[u8]> {
-        None
-    }
-
-    fn key(&self) -> Option<&[u8]> {
-        None
-    }
-
-    fn headers(&self) -> Vec<Header<'_>> {
-        Vec::new()
-    }
-
-    fn origin(&self) -> Origin<'_> {
-        Origin { source: "blank", partition: None, offset: None }
-    }
-
-    fn size(&self) -> usize {
-        0
-    }
-}
 
 impl Source for AfterCrashes {
     type Record = Blank;

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use steadfast::adapter::{
-    Attempts, Command, Delivery, Event, Link, MAX_DELAY, Profile, Record, Source, Waiting, WaitsIn,
-};
+use steadfast::adapter::{Attempts, Command, Delivery, Event, Link, MAX_DELAY, Profile, Source, Waiting, WaitsIn};
 use steadfast::testing::guarantees::{backoff, on_time};
 use steadfast::testing::{History, TestMessage};
-use steadfast::{Consumer, Downstream, Error, Failure, Header, Origin, Retry};
+use steadfast::{Consumer, Downstream, Error, Failure, Retry};
 use tokio::time::{Instant, sleep};
 
 use crate::rig::*;
@@ -110,30 +108,6 @@ async fn each_attempt_has_a_deadline_of_its_own() {
 
 /// Delivers one message with this stored state, and ends when it is dead-lettered.
 struct Restored(Waiting);
-
-struct Blank;
-
-impl Record for Blank {
-    fn payload(&self) -> Option<&[u8]> {
-        None
-    }
-
-    fn key(&self) -> Option<&[u8]> {
-        None
-    }
-
-    fn headers(&self) -> Vec<Header<'_>> {
-        Vec::new()
-    }
-
-    fn origin(&self) -> Origin<'_> {
-        Origin { source: "restored", partition: None, offset: None }
-    }
-
-    fn size(&self) -> usize {
-        0
-    }
-}
 
 impl Source for Restored {
     type Record = Blank;

@@ -6,9 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use steadfast::adapter::Record;
 use steadfast::testing::guarantees::{self, Evidence};
 use steadfast::testing::{Call, History, MemoryBroker, TestMessage};
-use steadfast::{BreakerState, Consumer, Error, Failure, Message, Monitor, Order, Retry, Runner, Stats};
+use steadfast::{
+    BreakerState, Consumer, Error, Failure, Header, Message, Monitor, Order, Origin, Retry, Runner, Stats,
+};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -167,6 +170,31 @@ impl Rig {
     pub fn evidence(&self) -> Evidence {
         let published = self.published.lock().clone();
         Evidence { published, calls: self.history.calls(), dead_letters: self.broker.dead_letters() }
+    }
+}
+
+/// A message with nothing in it, for a source that a test writes itself.
+pub struct Blank;
+
+impl Record for Blank {
+    fn payload(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn key(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn headers(&self) -> Vec<Header<'_>> {
+        Vec::new()
+    }
+
+    fn origin(&self) -> Origin<'_> {
+        Origin { source: "blank", partition: None, offset: None }
+    }
+
+    fn size(&self) -> usize {
+        0
     }
 }
 

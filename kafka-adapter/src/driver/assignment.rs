@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use steadfast::Error;
 use steadfast::adapter::{CLOSE_TIMEOUT, Epoch};
 
-use super::Driver;
+use super::{Driver, try_commit};
 use crate::group::Rebalance;
 use crate::state::partition::Partition;
 use crate::topology::{self, Problem};
@@ -120,9 +120,7 @@ impl Driver {
         let epochs: Vec<Epoch> = starts.iter().map(|start| self.partitions.own(start.clone())).collect();
         // Before anything runs, so that this owner is counted even if its first call kills it.
         let new = self.partitions.iter().filter(|partition| epochs.contains(&partition.epoch));
-        if let Err(error) = self.group.commit(new.map(|it| (&*it.route, it.number, it.commit())), CommitMode::Sync) {
-            tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
-        }
+        try_commit(&self.group, &self.link, new, CommitMode::Sync);
         self.group.answer(&rebalance, &starts).map_err(client_error)
     }
 

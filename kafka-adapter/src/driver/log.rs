@@ -6,8 +6,8 @@ use std::time::Instant;
 use rdkafka::consumer::CommitMode;
 use steadfast::Error;
 
-use super::Driver;
 use super::assignment::client_error;
+use super::{Driver, try_commit};
 use crate::reader::loader::Loader;
 use crate::reader::restore::Restore;
 
@@ -15,12 +15,7 @@ impl Driver {
     pub(super) fn write(&mut self, now: Instant, may_send: bool) -> Result<(), Error> {
         self.writer.confirm(now, &mut self.partitions)?;
         if may_send {
-            self.partitions.commit_past_killers(|it| {
-                let commit = (&*it.route, it.number, it.commit());
-                if let Err(error) = self.group.commit([commit].into_iter(), CommitMode::Sync) {
-                    tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
-                }
-            });
+            self.partitions.commit_past_killers(|it| try_commit(&self.group, &self.link, [it], CommitMode::Sync));
             self.writer.send(now, &mut self.partitions);
         }
         self.partitions.answer_flush();

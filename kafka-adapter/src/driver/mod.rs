@@ -155,12 +155,22 @@ impl Driver {
             self.next_recommit = now + RECOMMIT_INTERVAL;
             self.committed.clear();
         }
-        let commits = self.partitions.iter().map(|partition| (partition, partition.commit()));
-        let moved =
-            commits.filter(|(it, commit)| self.committed.insert(it.epoch, commit.clone()).as_ref() != Some(commit));
-        let moved = moved.map(|(partition, commit)| (&*partition.route, partition.number, commit));
-        if let Err(error) = self.group.commit(moved, CommitMode::Async) {
-            tracing::debug!(consumer = self.link.consumer, %error, "skipped a commit");
-        }
+        let moved = self.partitions.iter().filter(|partition| {
+            self.committed.insert(partition.epoch, partition.commit()).as_ref() != self.committed.get(&partition.epoch)
+        });
+        try_commit(&self.group, &self.link, moved, CommitMode::Async);
+    }
+}
+
+/// A commit of a running owner. If it fails, the next one makes up for it.
+fn try_commit<'a>(
+    group: &Group,
+    link: &Link<KafkaRecord>,
+    of: impl IntoIterator<Item = &'a Partition>,
+    mode: CommitMode,
+) {
+    let commits = of.into_iter().map(|partition| (&*partition.route, partition.number, partition.commit()));
+    if let Err(error) = group.commit(commits, mode) {
+        tracing::debug!(consumer = link.consumer, %error, "skipped a commit");
     }
 }

@@ -62,7 +62,7 @@ pub(super) struct Admin {
 
 impl Admin {
     pub fn new(plan: &Plan, runtime: &Handle) -> Result<Self, Problem> {
-        let client = plan.admin_config().create_with_context(plan.context());
+        let client = plan.admin_config().create_with_context(Quiet);
         Ok(Self { client: client.map_err(|error| Problem::Lasting(config_error(error)))?, runtime: runtime.clone() })
     }
 
