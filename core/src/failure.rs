@@ -22,6 +22,7 @@ pub(crate) enum Kind {
     Error(BoxError),
     Unavailable(BoxError),
     RetryAfter(Duration),
+    SlowDown(Duration),
     Rejected(BoxError),
     Malformed(BoxError),
 }
@@ -42,6 +43,11 @@ impl Failure {
         Self(Kind::RetryAfter(delay))
     }
 
+    /// The downstream asks for fewer calls, as by HTTP 429. None starts for `pause`, and this message spends no attempt.
+    pub fn slow_down(pause: Duration) -> Self {
+        Self(Kind::SlowDown(pause))
+    }
+
     /// The message can never succeed.
     pub fn reject(error: impl Into<BoxError>) -> Self {
         Self(Kind::Rejected(error.into()))
@@ -59,6 +65,7 @@ impl fmt::Display for Failure {
         const MAX_CAUSES: usize = 16;
         let error: &dyn StdError = match &self.0 {
             Kind::RetryAfter(delay) => return write!(f, "retry after {delay:?}"),
+            Kind::SlowDown(pause) => return write!(f, "slow down for {pause:?}"),
             Kind::Error(error) | Kind::Unavailable(error) | Kind::Rejected(error) | Kind::Malformed(error) => &**error,
         };
         write!(f, "{error}")?;

@@ -183,8 +183,8 @@ impl Session {
                 Command::Requeue(id, record, waiting) if record.epoch == self.epoch => {
                     self.outbox.push(Job { record, form: Form::Retry(Trail::of(state(waiting))), id: Some(id) });
                 }
-                Command::DeadLetter(id, record, cause) if record.epoch == self.epoch => {
-                    self.outbox.push(Job { record, form: Form::DeadLetter(cause), id: Some(id) });
+                Command::DeadLetter(id, record, letter) if record.epoch == self.epoch => {
+                    self.outbox.push(Job { record, form: Form::DeadLetter(letter.cause), id: Some(id) });
                 }
                 Command::Flush => self.flush_wanted = true,
                 Command::Close => self.closing = true,

@@ -1,5 +1,8 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
+
+use serde::Deserialize;
 
 use crate::Origin;
 
@@ -9,7 +12,8 @@ pub const HEADER_PREFIX: &str = "steadfast-";
 const FORMAT: &str = "1";
 
 /// Why a message became a dead letter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Reason {
     /// It ran out of attempts, and the last returned an error.
@@ -24,6 +28,10 @@ pub enum Reason {
     Rejected,
     /// Its payload could not be decoded.
     Malformed,
+    /// It was not finished within its `max_age`.
+    Expired,
+    /// No route takes it.
+    Unrouted,
 }
 
 impl fmt::Display for Reason {
@@ -35,6 +43,8 @@ impl fmt::Display for Reason {
             Self::Crash => "crash",
             Self::Rejected => "rejected",
             Self::Malformed => "malformed",
+            Self::Expired => "expired",
+            Self::Unrouted => "unrouted",
         })
     }
 }
@@ -48,6 +58,17 @@ pub struct Cause {
     pub attempts: u32,
     /// The last error: one line of at most 1 KiB.
     pub error: String,
+}
+
+/// A dead letter to store.
+#[derive(Clone, Debug)]
+pub struct Letter {
+    /// What it records.
+    pub cause: Cause,
+    /// One of the link's [`destinations`](super::Link::destinations), in place of the source's usual one.
+    pub destination: Option<Arc<str>>,
+    /// The original is not settled. It stays with the engine, which goes on to checkpoint it, and later to ack it.
+    pub holds_key: bool,
 }
 
 impl Cause {

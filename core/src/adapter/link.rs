@@ -32,6 +32,8 @@ pub struct Flow {
     pub messages: usize,
     /// Room in bytes.
     pub bytes: usize,
+    /// How many messages may be in calls at once, by the limits as they are now. It can be 0 while paused.
+    pub concurrency: usize,
 }
 
 impl Flow {
@@ -50,7 +52,7 @@ impl Flow {
 /// The consumer's fixed limits, for a source that the broker pushes to.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Calls that may run at once.
+    /// How many messages may be in calls at once, at the start. See [`Flow::concurrency`].
     pub concurrency: usize,
     /// The buffer's bound in messages.
     pub messages: usize,
@@ -66,6 +68,11 @@ pub struct Link<R> {
     pub limits: Limits,
     /// Which of its messages run one at a time.
     pub order: Order,
+    /// The topics or queues that dead letters may go to, beside the usual one. Each name occurs once.
+    pub destinations: Vec<Arc<str>>,
+    /// How many queues the engine sets messages aside in, so that a route or tenant that is behind holds up no other.
+    /// It is 0 unless messages [wait in the broker](super::WaitsIn::Broker).
+    pub side_queues: usize,
     /// Where to report problems.
     pub health: Health,
     mail: Arc<Mutex<Mail<R>>>,
@@ -125,7 +132,7 @@ impl<R: Record> Link<R> {
         }));
         let worthwhile_room = WORTHWHILE_ROOM.min(limits.messages / 8);
         (
-            Self { consumer, limits, order, health, mail: Arc::clone(&mail) },
+            Self { consumer, limits, order, destinations: Vec::new(), side_queues: 0, health, mail: Arc::clone(&mail) },
             EngineEnd { mail, wake_on_ack, worthwhile_room },
         )
     }
@@ -139,7 +146,7 @@ impl<R: Record> Link<R> {
         commands: &mut Vec<Command<Arc<R>>>,
     ) -> Flow {
         let (messages, bytes) = events.iter().fold((0, 0), |(messages, bytes), event| match event {
-            Event::Delivered(delivery) => (messages + 1, bytes + delivery.record.size()),
+            Event::Delivered(delivery) | Event::Returned(delivery) => (messages + 1, bytes + delivery.record.size()),
             Event::Found(_) => (messages + 1, bytes),
             _ => (messages, bytes),
         });

@@ -12,7 +12,7 @@ mod retry_state;
 use std::future::Future;
 use std::time::Duration;
 
-pub use dead_letter::{Cause, HEADER_PREFIX, Reason};
+pub use dead_letter::{Cause, HEADER_PREFIX, Letter, Reason};
 pub use lease::Lease;
 pub(crate) use link::EngineEnd;
 pub use link::{Flow, Intake, Limits, Link};
@@ -36,6 +36,12 @@ pub trait Source: Send + 'static {
 
     /// Checks the settings without touching the network, and says how this source behaves.
     fn profile(&self, consumer: &str) -> Result<Profile, Error>;
+
+    /// Checks, without touching the network, that dead letters could go to a topic or queue of this name. An error
+    /// reads on from the setting's key: "is the source itself; name another topic".
+    fn check_destination(&self, _consumer: &str, _name: &str) -> Result<(), String> {
+        Ok(())
+    }
 
     /// Connects, and serves the link until [`Command::Close`], or until the source has ended and all of it is
     /// settled. It rides out an unreachable broker; an error ends
@@ -95,6 +101,9 @@ pub type Epoch = u32;
 pub enum Event<T> {
     /// A message to handle. Those that share a key come in source order.
     Delivered(Delivery<T>),
+    /// A message from a side queue, with the state that it was [set aside](Command::SetAside) with. Each side queue
+    /// keeps a bounded number of its messages unsettled whatever the [`Flow`], apart from the others and the source.
+    Returned(Delivery<T>),
     /// A message that waits in storage. It takes its place in the order as a delivery does, and no bytes of the flow.
     Found(Parked),
     /// The broker confirmed a [`Command::Checkpoint`]. One that is not stored, or is overtaken, needs no answer.
@@ -106,7 +115,8 @@ pub enum Event<T> {
     /// The last owners of what is about to be delivered died, this many in a row. An adapter that says so must answer
     /// every checkpoint.
     Crashes(u32),
-    /// The broker confirmed the copy asked for by a [`Command::Requeue`] or [`Command::DeadLetter`].
+    /// The broker confirmed the copy asked for by a [`Command::Requeue`], [`Command::SetAside`] or
+    /// [`Command::DeadLetter`].
     Stored(Id),
     /// These epochs are ending and deliver nothing more. The engine answers with [`Command::Released`].
     Revoked(Vec<Epoch>),
@@ -155,8 +165,11 @@ pub enum Command<T> {
     Survived,
     /// Store a copy to be delivered after the delay, settle the original, and answer with [`Event::Stored`].
     Requeue(Id, T, Waiting),
+    /// Store a copy at the end of the [side queue](Link::side_queues) with this number, settle the original, and answer
+    /// with [`Event::Stored`].
+    SetAside(Id, T, Attempts, usize),
     /// Store a dead letter, settle the original, and answer with [`Event::Stored`].
-    DeadLetter(Id, T, Cause),
+    DeadLetter(Id, T, Letter),
     /// The engine has let go of these revoked epochs.
     Released(Vec<Epoch>),
     /// The engine has let go of everything. Make the results durable and return from [`Source::run`].

@@ -19,7 +19,8 @@ pub(crate) struct Gate {
     /// Tells this gate's failures from those seen by another process.
     pub id: u32,
     pub circuit: Circuit,
-    pub concurrency: usize,
+    concurrency: usize,
+    timeout: Duration,
     ramp: usize,
     running: usize,
     rate: Option<Rate>,
@@ -35,6 +36,7 @@ impl Gate {
             id,
             circuit: Circuit::new(settings.breaker.clone(), settings.timeout),
             concurrency: settings.concurrency,
+            timeout: settings.timeout,
             ramp: settings.concurrency,
             running: 0,
             rate: settings.rate.and_then(|rate| Rate::new(rate, now)),
@@ -43,6 +45,16 @@ impl Gate {
             last_to_fail: None,
             last_stamp: Time(0),
         }
+    }
+
+    /// The most calls that may run at once now, ramp-up aside.
+    pub fn concurrency(&self) -> usize {
+        self.concurrency
+    }
+
+    /// How long a call that starts now may take.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// How many calls a member with work may start now. With none, it keeps its place in the line.
@@ -108,7 +120,7 @@ impl Gate {
     /// Frees the call's slot, and returns the time by which to judge it if it failed.
     pub fn finish(&mut self, now: Time, member: Member, call: Time, signal: Signal) -> Time {
         self.running -= 1;
-        if !matches!(signal, Signal::Success | Signal::Neutral) {
+        if !matches!(signal, Signal::Success | Signal::Neutral | Signal::SlowDown(_)) {
             self.last_to_fail = Some(member);
         }
         let was_closed = self.circuit.state() == BreakerState::Closed;

@@ -89,7 +89,7 @@ impl Downstream {
         self.breaker.validate()
     }
 
-    pub(crate) fn join(&self) -> Seat {
-        self.shared.get_or_init(|| Arc::new(Shared::new(self))).join()
+    pub(crate) fn join(&self, waker: std::task::Waker) -> Seat {
+        self.shared.get_or_init(|| Arc::new(Shared::new(self))).join(waker)
     }
 }

@@ -1,10 +1,12 @@
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Waker;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 
 use super::{Downstream, Gate, Member};
+use crate::BreakerState;
 use crate::observe::log;
 use crate::time::Time;
 
@@ -27,30 +29,58 @@ impl Shared {
         Self { name: settings.name.clone(), state: Mutex::new((gate, Slab::new())) }
     }
 
-    pub fn join(self: &Arc<Self>) -> Seat {
-        let member = self.state.lock().1.insert(Waker::noop().clone());
+    pub fn join(self: &Arc<Self>, waker: Waker) -> Seat {
+        let member = self.state.lock().1.insert(waker);
         Seat { shared: Arc::clone(self), member }
     }
 }
 
 impl Seat {
-    /// Runs one consumer's turn at the gate, then wakes the others that it concerns.
-    pub fn turn<T>(&self, now: Time, waker: &Waker, turn: impl FnOnce(&mut Gate) -> T) -> T {
-        let mut state = self.shared.state.lock();
-        let (gate, wakers) = &mut *state;
-        wakers[self.member].clone_from(waker);
-        let before = gate.circuit.state();
-        let result = turn(gate);
+    /// Consumers with several gates lock them in this order.
+    pub fn rank(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
+    }
+
+    /// Begins one consumer's turn at the gate.
+    pub fn visit(&self, now: Time) -> Visit<'_> {
+        let state = self.shared.state.lock();
+        Visit { name: &self.shared.name, now, before: state.0.circuit.state(), state }
+    }
+}
+
+/// A gate while it is locked. Dropping it wakes the members that the turn concerns.
+pub(crate) struct Visit<'a> {
+    name: &'a str,
+    now: Time,
+    before: BreakerState,
+    state: MutexGuard<'a, (Gate, Slab<Waker>)>,
+}
+
+impl Deref for Visit<'_> {
+    type Target = Gate;
+
+    fn deref(&self) -> &Gate {
+        &self.state.0
+    }
+}
+
+impl DerefMut for Visit<'_> {
+    fn deref_mut(&mut self) -> &mut Gate {
+        &mut self.state.0
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        let (gate, wakers) = &*self.state;
         let after = gate.circuit.state();
-        if let Some(next) = gate.next_in_line(now) {
+        if let Some(next) = gate.next_in_line(self.now) {
             wakers[next].wake_by_ref();
         }
-        if before != after {
+        if self.before != after {
             wakers.iter().for_each(|(_, waker)| waker.wake_by_ref());
-            drop(state);
-            log::breaker(&self.shared.name, before, after);
+            log::breaker(self.name, self.before, after);
         }
-        result
     }
 }
 

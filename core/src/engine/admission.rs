@@ -31,7 +31,7 @@ impl<T: Clone> Engine<T> {
         let mut started = 0;
         while started < share && gate.pass_rate(now) {
             let next =
-                if trial { self.ready.pop_probe() } else { self.ready.pop(self.running_retries, gate.concurrency) };
+                if trial { self.ready.pop_probe() } else { self.ready.pop(self.running_retries, gate.concurrency()) };
             let Some((id, retry)) = next else { break };
             self.start(now, gate, id, retry);
             started += 1;
@@ -49,6 +49,7 @@ impl<T: Clone> Engine<T> {
         let slot = &mut self.slots[id];
         slot.attempts.apply(verdict);
         let call = gate.start(now, slot.attempts.votes(verdict, gate.id));
+        slot.timeout = gate.timeout();
         let mark = if self.suspects.marks_calls() || slot.attempts.is_watched() { Mark::Pending } else { Mark::None };
         self.slots.set_stage(id, Stage::Running { call, retry, mark });
         self.running_retries += usize::from(retry);
@@ -59,7 +60,7 @@ impl<T: Clone> Engine<T> {
     pub(super) fn submit(&mut self, id: Id) {
         let slot = &self.slots[id];
         let attempt = slot.attempts.spent().saturating_add(1).min(self.rules.retry.attempts);
-        self.actions.jobs.push(Job { id, record: slot.record.clone(), attempt });
+        self.actions.jobs.push(Job { id, record: slot.record.clone(), attempt, timeout: slot.timeout });
     }
 
     /// Puts away retries that fill the buffer until the next probe, to make room for a message that never failed.

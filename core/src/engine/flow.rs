@@ -43,7 +43,7 @@ impl Valve {
             _ if circuit.admits() == Admits::Probe && ready == 0 => (Intake::Looking, LOOK_AHEAD),
             _ => (Intake::Paused, 0),
         };
-        let flow = Flow { intake, messages: wanted.min(room.messages), bytes: room.bytes };
+        let flow = Flow { intake, messages: wanted.min(room.messages), bytes: room.bytes, concurrency: 0 };
         if intake == Intake::Open || flow.has_room() { flow } else { Flow::default() }
     }
 }
@@ -58,7 +58,8 @@ impl<T: Clone> Engine<T> {
         }
         // A backlog of retries must not keep new messages out.
         let recalled = if gate.circuit.state() == BreakerState::Closed { usage.recalled.messages } else { 0 };
-        self.valve.flow(now, &gate.circuit, room, self.ready.len().saturating_sub(recalled))
+        let flow = self.valve.flow(now, &gate.circuit, room, self.ready.len().saturating_sub(recalled));
+        Flow { concurrency: gate.concurrency(), ..flow }
     }
 
     pub(super) fn buffer(&self) -> Weight {

@@ -55,6 +55,7 @@ pub(crate) struct Job<T> {
     pub id: Id,
     pub record: T,
     pub attempt: u32,
+    pub timeout: Duration,
 }
 
 /// What the engine wants done. The driver empties it after each turn.

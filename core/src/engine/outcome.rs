@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::slot::{Accusation, Mark, Stage, Tenure};
 use super::{Engine, Id};
-use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
+use crate::adapter::{Cause, Command, Letter, MAX_DELAY, Reason, Waiting, WaitsIn};
 use crate::downstream::Gate;
 use crate::policy::backoff;
 use crate::policy::breaker::Signal;
@@ -20,6 +20,8 @@ pub(crate) enum Outcome {
     Succeeded,
     Duplicate,
     Deferred(Duration),
+    /// Deferred, and so are all calls to its downstream.
+    Throttled(Duration),
     /// May succeed later. `reason` is what a dead letter would say.
     Failed {
         reason: Reason,
@@ -57,6 +59,7 @@ impl<T: Clone> Engine<T> {
             Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
             Outcome::Failed { .. } if lone => Signal::LoneFailure,
             Outcome::Failed { .. } => Signal::Failure,
+            Outcome::Throttled(pause) => Signal::SlowDown(pause),
             _ => Signal::Neutral,
         };
         let ended = gate.finish(now, self.rules.member, call, signal);
@@ -77,7 +80,7 @@ impl<T: Clone> Engine<T> {
                 self.stats.duplicates += 1;
                 self.ack(now, id);
             }
-            Outcome::Deferred(delay) => {
+            Outcome::Deferred(delay) | Outcome::Throttled(delay) => {
                 self.stats.deferred += 1;
                 slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
                 self.wait(now, id);
@@ -134,7 +137,11 @@ impl<T: Clone> Engine<T> {
         self.slots.set_stage(id, Stage::Storing { dead: true });
         let slot = &self.slots[id];
         self.actions.notices.push(Notice::DeadLettering { record: slot.record.clone(), cause: cause.clone() });
-        self.actions.commands.push(Command::DeadLetter(id, slot.record.clone(), cause));
+        self.actions.commands.push(Command::DeadLetter(
+            id,
+            slot.record.clone(),
+            Letter { cause, destination: None, holds_key: false },
+        ));
     }
 
     pub(super) fn retry(&mut self, now: Time, id: Id, error: String) {

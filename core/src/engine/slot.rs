@@ -12,6 +12,7 @@ pub(super) struct Slot<T> {
     pub arrived: Time,
     pub due: Time,
     pub attempts: Attempts,
+    pub timeout: std::time::Duration,
     pub tenure: Tenure,
     /// The adapter has been asked to store it, or read it from storage.
     pub stored: bool,
@@ -108,6 +109,7 @@ impl<T> Slot<T> {
             arrived: now,
             due: now,
             attempts,
+            timeout: std::time::Duration::ZERO,
             tenure,
             stored,
             stalled,

@@ -66,6 +66,7 @@ impl Guard {
 fn outcome_of(failure: Failure) -> Outcome {
     match failure.0 {
         Kind::RetryAfter(delay) => Outcome::Deferred(delay),
+        Kind::SlowDown(pause) => Outcome::Throttled(pause),
         Kind::Error(_) => failed(Reason::Exhausted, failure),
         Kind::Unavailable(_) => {
             Outcome::Failed { reason: Reason::Exhausted, error: one_line(failure), unavailable: true }

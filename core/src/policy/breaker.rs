@@ -25,6 +25,8 @@ pub(crate) enum Signal {
     LoneFailure,
     /// Counts whether or not it was started as a voter.
     Unavailable,
+    /// The downstream asks that no call start for this long.
+    SlowDown(Duration),
     Neutral,
 }
 
@@ -143,7 +145,7 @@ impl Circuit {
                     Signal::Success => self.close(now, call),
                     Signal::LoneFailure if self.errors < self.settings.failures => self.stand_down(now),
                     Signal::Failure | Signal::LoneFailure | Signal::Unavailable => self.open(now),
-                    Signal::Neutral => *trial = None,
+                    Signal::Neutral | Signal::SlowDown(_) => *trial = None,
                 }
             }
             _ if signal == Signal::Success && call > self.run_end => self.close(now, call),
@@ -166,7 +168,7 @@ impl Circuit {
                 self.outages.succeed(call);
                 self.first_vote = now;
             }
-            Signal::Neutral => self.streak.withdraw(call),
+            Signal::Neutral | Signal::SlowDown(_) => self.streak.withdraw(call),
             Signal::Failure | Signal::LoneFailure if self.streak.contains(call) => {
                 self.errors = self.errors.saturating_add(1);
                 self.vote(now, call);

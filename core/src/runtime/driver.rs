@@ -38,8 +38,8 @@ pub(super) async fn run<S: Source>(
     let order = settings.order.unwrap_or(profile.waiting.default_order());
     let (link, engine_end) =
         Link::new(name.clone(), limits, order, Health::new(&name, monitor.clone()), profile.wake_on_ack);
-    let seat = downstream.join();
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let seat = downstream.join(waker.clone());
     // A run that can be replayed must not depend on what else the process does.
     let room = if profile.seed.is_some() { Arc::default() } else { Room::of_process() };
     let driver = Arc::new_cyclic(|driver: &Weak<Mutex<Driver<_, _>>>| {
@@ -155,7 +155,7 @@ impl<R: Record, H: Handler> Driver<R, H> {
         let engine = &mut self.engine;
         for event in self.events.drain(..) {
             match event {
-                Event::Delivered(delivery) => {
+                Event::Delivered(delivery) | Event::Returned(delivery) => {
                     let record = &delivery.record;
                     let (lane, size) = (Lane::of(self.order, record.origin(), record.key()), record.size());
                     engine.accept(now, delivery, lane, size);
@@ -170,13 +170,14 @@ impl<R: Record, H: Handler> Driver<R, H> {
                 Event::Lost(epochs) => engine.lose(now, &epochs),
             }
         }
-        let (flow, breaker, wake) = self.seat.turn(now, &self.waker, |gate| {
+        let (flow, breaker, wake) = {
+            let gate = &mut *self.seat.visit(now);
             for (id, outcome) in self.results.drain(..) {
                 engine.finish(now, gate, id, outcome);
             }
             let turn = |claim| Some(self.pass.turn(claim)).filter(|_| vouched_for).unwrap_or(Turn::Wait);
             (engine.advance(now, gate, turn), gate.circuit.state(), engine.next_wake(now, gate))
-        });
+        };
 
         if engine.actions.commands.iter().any(|command| matches!(command, Command::Close)) {
             self.close_by = Some(now + CLOSE_TIMEOUT);
@@ -223,10 +224,11 @@ impl<R: Record, H: Handler> Refill for Mutex<Driver<R, H>> {
 impl<R: Record, H> Drop for Driver<R, H> {
     fn drop(&mut self) {
         let now = Time::now();
-        let breaker = self.seat.turn(now, Waker::noop(), |gate| {
+        let breaker = {
+            let gate = &mut *self.seat.visit(now);
             self.engine.abandon(now, gate);
             gate.circuit.state()
-        });
+        };
         self.monitor.update(self.engine.stats(), breaker);
         self.monitor.enter(Phase::Stopped);
         self.metrics.publish(&self.monitor.status());

@@ -139,6 +139,7 @@ async fn work<R: Record>(shared: Arc<Shared<R>>, handler: impl Handler) {
         let slice_ends = started + TIME_SLICE;
         while let Some(job) = next.take() {
             let mut call = Call { shared: &shared, id: job.id, waited: false };
+            guard.timeout = job.timeout;
             let (handler, message) = (handler.clone(), Message::new(job.record, job.attempt));
             let ended = match &shared.dedup {
                 _ if call.is_cancelled() => Err(Outcome::Cancelled),

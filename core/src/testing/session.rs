@@ -10,7 +10,9 @@ use tokio::time::Instant;
 use super::DeadLetter;
 use super::broker::{Interruption, MemoryRecord, State, Stored};
 use crate::Order;
-use crate::adapter::{Cause, Command, Delivery, Epoch, Event, Flow, Lane, Link, Parked, Record, Waiting, WaitsIn};
+use crate::adapter::{
+    Cause, Command, Delivery, Epoch, Event, Flow, Lane, Letter, Link, Parked, Record, Waiting, WaitsIn,
+};
 
 #[derive(Default)]
 struct Bell(Notify);
@@ -123,14 +125,14 @@ impl Session {
             }
             Command::Flush => self.events.push(Event::Flushed),
             // There is only one partition, so a pause would let no other deliver.
-            Command::Parked(_) | Command::Pause(_) | Command::Resume(_) => {}
+            Command::SetAside(..) | Command::Parked(_) | Command::Pause(_) | Command::Resume(_) => {}
             Command::Survived => state.crashes = 1,
             Command::Requeue(id, record, waiting) => {
                 self.delayed.insert((store(&record, waiting), record.offset));
                 self.events.push(Event::Stored(id));
             }
             Command::Ack(record) => drop(state.messages.remove(&record.offset)),
-            Command::DeadLetter(id, record, Cause { reason, attempts, error }) => {
+            Command::DeadLetter(id, record, Letter { cause: Cause { reason, attempts, error }, .. }) => {
                 state.messages.remove(&record.offset);
                 state.dead_letters.push(DeadLetter { message: record.message.clone(), reason, attempts, error });
                 self.events.push(Event::Stored(id));

@@ -106,7 +106,9 @@ impl Partitions {
             Command::Checkpoint(receipt, record, waiting) => {
                 find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), receipt, output);
             }
-            Command::DeadLetter(id, record, cause) => find(owned, record.epoch)?.dead_letter(id, record, cause, output),
+            Command::DeadLetter(id, record, letter) => {
+                find(owned, record.epoch)?.dead_letter(id, record, letter.cause, output)
+            }
             Command::Parked(record) => find(owned, record.epoch)?.parked(record, output),
             Command::Load(id, epoch, ticket) => {
                 let Partition { route, number, .. } = find(owned, epoch)?;
@@ -126,7 +128,7 @@ impl Partitions {
                 return Some(LetGo::OfAll);
             }
             // Messages wait in the engine.
-            Command::Requeue(..) => {}
+            Command::Requeue(..) | Command::SetAside(..) => {}
         }
         None
     }

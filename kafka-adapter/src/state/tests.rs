@@ -63,7 +63,10 @@ impl Rig {
 
     fn deliver(&mut self) -> Vec<String> {
         let output = &mut self.partitions.output;
-        output.deliver(&mut Flow { intake: Intake::Open, messages: 100, bytes: 100 }, SystemTime::UNIX_EPOCH);
+        output.deliver(
+            &mut Flow { intake: Intake::Open, messages: 100, bytes: 100, concurrency: 1 },
+            SystemTime::UNIX_EPOCH,
+        );
         let describe = |event| match event {
             Event::Found(parked) => format!("entry {}", Location::of_ticket(parked.ticket, 0).offset),
             Event::Delivered(delivery) => {
