@@ -4,9 +4,14 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::adapter::{Profile, Source};
-use crate::handler::decode_json;
-use crate::settings::check_duration;
-use crate::{Buffer, Dedup, Downstream, Error, Failure, Message, Order, Retry, Runner};
+use crate::route::Policies;
+use crate::settings::{check_duration, check_name};
+use crate::{
+    Buffer, DeadLetters, Dedup, Downstream, Error, Failure, Fallback, Handler, Message, Order, Retry, Route, Runner,
+    Tenants, Unrouted,
+};
+
+const MOST_ROUTES: usize = 100;
 
 /// Builds a consumer: a name, a source, any settings, and last the handler.
 #[derive(Debug)]
@@ -19,24 +24,31 @@ pub struct Consumer<S> {
 #[derive(Debug)]
 pub(crate) struct Settings {
     pub name: String,
-    pub retry: Retry,
-    pub downstream: Downstream,
+    pub policies: Policies,
+    pub routes: Vec<Route>,
     pub order: Option<Order>,
     pub dedup: Option<Dedup>,
+    pub dead_letters: DeadLetters,
     pub buffer: Buffer,
     pub grace: Duration,
 }
 
+/// What takes the messages that no route does.
+pub(crate) enum Rest {
+    Handler(Handler),
+    Unrouted(Unrouted),
+}
+
 impl<S: Source> Consumer<S> {
-    /// A consumer with every protection but dedup on. Replicas of it must use the same name.
+    /// A consumer with retries, a breaker, a bulkhead and dead letters. Replicas of it must use the same name.
     pub fn new(name: impl Into<String>, source: S) -> Self {
-        let name = name.into();
         let settings = Settings {
-            downstream: Downstream::new(&name),
-            name,
-            retry: Retry::default(),
+            name: name.into(),
+            policies: Policies::default(),
+            routes: Vec::new(),
             order: None,
             dedup: None,
+            dead_letters: DeadLetters::default(),
             buffer: Buffer::default(),
             grace: Duration::from_secs(20),
         };
@@ -45,13 +57,31 @@ impl<S: Source> Consumer<S> {
 
     /// How failed messages are retried.
     pub fn retry(mut self, retry: Retry) -> Self {
-        self.settings.retry = retry;
+        self.settings.policies.retry = Some(retry);
         self
     }
 
     /// The bulkhead and breaker that calls go through. By default the consumer has one of its own.
     pub fn downstream(mut self, downstream: Downstream) -> Self {
-        self.settings.downstream = downstream;
+        self.settings.policies.downstream = Some(downstream);
+        self
+    }
+
+    /// Makes tenants take turns, each within limits of its own.
+    pub fn tenants(mut self, tenants: Tenants) -> Self {
+        self.settings.policies.tenants = Some(tenants);
+        self
+    }
+
+    /// Adds a fallback to the chain of the consumer's own handler.
+    pub fn fallback(mut self, fallback: Fallback) -> Self {
+        self.settings.policies.fallbacks.push(fallback);
+        self
+    }
+
+    /// Adds a route. The consumer's own handler gets what no route takes; or end with [`unrouted`](Self::unrouted).
+    pub fn route(mut self, route: Route) -> Self {
+        self.settings.routes.push(route);
         self
     }
 
@@ -64,6 +94,12 @@ impl<S: Source> Consumer<S> {
     /// Drops messages whose id has already succeeded.
     pub fn dedup(mut self, dedup: Dedup) -> Self {
         self.settings.dedup = Some(dedup);
+        self
+    }
+
+    /// Where dead letters go, who hears of them, and whether they hold their keys.
+    pub fn dead_letters(mut self, dead_letters: DeadLetters) -> Self {
+        self.settings.dead_letters = dead_letters;
         self
     }
 
@@ -87,7 +123,7 @@ impl<S: Source> Consumer<S> {
         F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        self.raw(|message| async move { handler(decode_json(message)?).await })
+        self.handler(Handler::json(handler))
     }
 
     /// Handles each message undecoded; see [`Message::payload`].
@@ -96,24 +132,65 @@ impl<S: Source> Consumer<S> {
         F: FnOnce(Message) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        Runner::new(self, handler)
+        self.handler(Handler::raw(handler))
     }
 
-    /// Checks the settings, as running does, without touching the network.
-    pub fn validate(&self) -> Result<(), Error> {
-        self.profile().map(drop)
+    /// Handles messages in any other form: decoded, in batches, on blocking threads or by a Tower service.
+    pub fn handler(self, handler: Handler) -> Runner {
+        Runner::new(self, Rest::Handler(handler))
     }
 
-    pub(crate) fn profile(&self) -> Result<Profile, Error> {
-        let Settings { name, retry, downstream, dedup, buffer, grace, .. } = &self.settings;
-        if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
-            return Err(Error::setting("name", "must be 1 to 200 bytes of printable text, such as \"billing\""));
-        }
-        retry.validate()?;
-        downstream.validate()?;
-        dedup.as_ref().map_or(Ok(()), Dedup::validate)?;
+    /// Ends a consumer that has only its routes, with the rule for the messages that none of them takes.
+    pub fn unrouted(self, rule: Unrouted) -> Runner {
+        Runner::new(self, Rest::Unrouted(rule))
+    }
+
+    /// Checks the settings, and returns how the source behaves, with the order that applies.
+    pub(crate) fn check(&self, rest: &Rest) -> Result<(Profile, Order), Error> {
+        let Settings { name, policies, order, dedup, dead_letters, buffer, grace, .. } = &self.settings;
+        check_name("name", name)?;
+        policies.validate()?;
+        self.check_routes(rest)?;
+        dedup.iter().try_for_each(Dedup::validate)?;
         buffer.validate()?;
         check_duration("grace", *grace)?;
-        self.source.profile(name)
+        let profile = self.source.profile(name)?;
+        let order = order.unwrap_or(profile.waiting.default_order());
+        if dead_letters.hold_keys && order == Order::None {
+            return Err(Error::setting("dead_letters.hold_keys", "needs an order; set `order` to \"key\""));
+        }
+        for (reason, destination) in &dead_letters.by_reason {
+            let checked = self.source.check_destination(name, destination);
+            checked.map_err(|problem| Error::setting(format!("dead_letters.by_reason.{reason}"), problem))?;
+        }
+        Ok((profile, order))
+    }
+
+    fn check_routes(&self, rest: &Rest) -> Result<(), Error> {
+        let Settings { name, routes, policies, .. } = &self.settings;
+        match rest {
+            Rest::Handler(handler) => handler.validate()?,
+            Rest::Unrouted(_) if routes.is_empty() => {
+                return Err(Error::setting(
+                    "routes",
+                    "is empty, so nothing would be handled; add a route or a handler",
+                ));
+            }
+            Rest::Unrouted(_) if !policies.fallbacks.is_empty() => {
+                return Err(Error::setting("fallbacks", "have no handler to stand in for; move them to a route"));
+            }
+            Rest::Unrouted(_) => {}
+        }
+        if routes.len() > MOST_ROUTES {
+            return Err(Error::setting("routes", format!("has over {MOST_ROUTES}; join those of one downstream")));
+        }
+        routes.iter().enumerate().try_for_each(|(index, route)| {
+            check_name("routes.name", &route.name)?;
+            if route.name == *name || routes[..index].iter().any(|earlier| earlier.name == route.name) {
+                let problem = format!("repeats {:?}; give the consumer and each route a name of its own", route.name);
+                return Err(Error::setting("routes.name", problem));
+            }
+            route.validate().map_err(|error| error.under(&format!("routes.{}", route.name)))
+        })
     }
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 /// Why a consumer could not start, or stopped early. Messages that it had not settled stay with the broker.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting has a value that cannot work.
@@ -30,5 +30,13 @@ impl Error {
     /// An [`Error::Setting`]. The problem reads on from the key: "must be at least 1".
     pub fn setting(key: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Setting { key: key.into(), problem: problem.into() }
+    }
+
+    /// The same error, about a setting within `table`.
+    pub(crate) fn under(self, table: &str) -> Self {
+        match self {
+            Self::Setting { key, problem } => Self::Setting { key: format!("{table}.{key}"), problem },
+            other => other,
+        }
     }
 }

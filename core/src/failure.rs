@@ -11,7 +11,8 @@ type BoxError = Box<dyn StdError + Send + Sync>;
 /// | `?` on any error, or [`Failure::retry`] | retried with backoff | unless it is part of an outage |
 /// | [`Failure::unavailable`] | retried with backoff | only while other calls succeed |
 /// | [`Failure::retry_after`] | retried no sooner than the delay | no |
-/// | [`Failure::reject`] | dead-lettered at once | |
+/// | [`Failure::slow_down`] | the same, and the downstream's other calls wait too | no |
+/// | [`Failure::reject`], [`Failure::malformed`] | dead-lettered at once | |
 ///
 /// A panic or a timeout counts as an error.
 #[derive(Debug)]
@@ -25,12 +26,19 @@ pub(crate) enum Kind {
     SlowDown(Duration),
     Rejected(BoxError),
     Malformed(BoxError),
+    Unrouted(&'static str),
+    Skipped,
+    Duplicate,
 }
+
+/// A failure on its way through code that passes on only errors.
+#[derive(Debug)]
+struct Carried(Failure);
 
 impl Failure {
     /// The call failed and may work later. `?` does the same.
     pub fn retry(error: impl Into<BoxError>) -> Self {
-        Self(Kind::Error(error.into()))
+        error.into().downcast::<Carried>().map_or_else(|error| Self(Kind::Error(error)), |carried| carried.0)
     }
 
     /// The downstream is down, and the message is not to blame. One such failure can open the breaker.
@@ -43,7 +51,7 @@ impl Failure {
         Self(Kind::RetryAfter(delay))
     }
 
-    /// The downstream asks for fewer calls, as by HTTP 429. None starts for `pause`, and this message spends no attempt.
+    /// The downstream asks for fewer calls, as by HTTP 429. None starts for `pause`, and no attempt is spent.
     pub fn slow_down(pause: Duration) -> Self {
         Self(Kind::SlowDown(pause))
     }
@@ -51,6 +59,16 @@ impl Failure {
     /// The message can never succeed.
     pub fn reject(error: impl Into<BoxError>) -> Self {
         Self(Kind::Rejected(error.into()))
+    }
+
+    /// The payload can never be decoded.
+    pub fn malformed(error: impl Into<BoxError>) -> Self {
+        Self(Kind::Malformed(error.into()))
+    }
+
+    /// Boxes it as an error, for Tower middleware. `?` turns that back into the same failure.
+    pub fn into_error(self) -> Box<dyn StdError + Send + Sync> {
+        Box::new(Carried(self))
     }
 }
 
@@ -66,6 +84,9 @@ impl fmt::Display for Failure {
         let error: &dyn StdError = match &self.0 {
             Kind::RetryAfter(delay) => return write!(f, "retry after {delay:?}"),
             Kind::SlowDown(pause) => return write!(f, "slow down for {pause:?}"),
+            Kind::Unrouted(why) => return f.write_str(why),
+            Kind::Skipped => return f.write_str("skipped"),
+            Kind::Duplicate => return f.write_str("duplicate"),
             Kind::Error(error) | Kind::Unavailable(error) | Kind::Rejected(error) | Kind::Malformed(error) => &**error,
         };
         write!(f, "{error}")?;
@@ -74,3 +95,11 @@ impl fmt::Display for Failure {
             .try_for_each(|cause| write!(f, ": {cause}"))
     }
 }
+
+impl fmt::Display for Carried {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl StdError for Carried {}

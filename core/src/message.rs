@@ -2,8 +2,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::adapter::Record;
+use tokio::time::Instant;
+
+use crate::adapter::{Cause, Record};
 
 /// A message as its producer sent it, on the first call and on every retry. It dereferences to the decoded body.
 #[derive(Clone)]
@@ -11,6 +14,8 @@ pub struct Message<T = ()> {
     body: T,
     record: Arc<dyn Record>,
     attempt: u32,
+    pub(crate) deadline: Instant,
+    cause: Option<Arc<Cause>>,
 }
 
 /// One header of a message. Kafka allows repeated names, binary names and null values.
@@ -34,12 +39,13 @@ pub struct Origin<'a> {
 }
 
 impl Message {
-    pub(crate) fn new(record: Arc<dyn Record>, attempt: u32) -> Self {
-        Self { body: (), record, attempt }
+    pub(crate) fn new(record: Arc<dyn Record>, attempt: u32, deadline: Instant, cause: Option<Arc<Cause>>) -> Self {
+        Self { body: (), record, attempt, deadline, cause }
     }
 
     pub(crate) fn with_body<T>(self, body: T) -> Message<T> {
-        Message { body, record: self.record, attempt: self.attempt }
+        let Self { record, attempt, deadline, cause, .. } = self;
+        Message { body, record, attempt, deadline, cause }
     }
 }
 
@@ -82,6 +88,21 @@ impl<T> Message<T> {
     /// Which attempt this is, from 1. Calls that failed in an outage are not counted, so a number can come again.
     pub fn attempt(&self) -> u32 {
         self.attempt
+    }
+
+    /// When this call times out. It is then dropped, though what it has sent may still take effect.
+    pub fn deadline(&self) -> std::time::Instant {
+        self.deadline.into_std()
+    }
+
+    /// How long is left until the [deadline](Self::deadline).
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// For a [fallback](crate::Fallback): why the handler gave up. It is `None` if the handler's breaker is open.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.cause.as_deref()
     }
 }
 

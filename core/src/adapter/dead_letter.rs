@@ -28,7 +28,7 @@ pub enum Reason {
     Rejected,
     /// Its payload could not be decoded.
     Malformed,
-    /// It was not finished within its `max_age`.
+    /// It was not finished within its [`max_age`](crate::Retry::max_age).
     Expired,
     /// No route takes it.
     Unrouted,

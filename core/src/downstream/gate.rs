@@ -52,6 +52,10 @@ impl Gate {
         self.concurrency
     }
 
+    pub fn counts_rejects(&self) -> bool {
+        false
+    }
+
     /// How long a call that starts now may take.
     pub fn timeout(&self) -> Duration {
         self.timeout

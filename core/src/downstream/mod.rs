@@ -89,6 +89,14 @@ impl Downstream {
         self.breaker.validate()
     }
 
+    pub(crate) fn for_fallback(&self, name: String) -> Self {
+        Self::new(name).concurrency(self.concurrency).timeout(self.timeout)
+    }
+
+    pub(crate) fn longest_timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub(crate) fn join(&self, waker: std::task::Waker) -> Seat {
         self.shared.get_or_init(|| Arc::new(Shared::new(self))).join(waker)
     }

@@ -1,21 +1,20 @@
-//! Starting calls, and giving back what cannot start for a long time.
+//! Starting calls.
 
 use std::time::Duration;
 
+use super::ready::Pick;
+use super::route::Role;
 use super::slot::{Mark, Stage};
-use super::{Engine, Id, Job, flow};
-use crate::adapter::WaitsIn;
+use super::{Engine, Id, Job, RouteId};
 use crate::downstream::Gate;
 use crate::policy::breaker::Admits;
 use crate::time::Time;
 
-/// The least time after which a call may count as stuck.
-const STUCK_AFTER: Duration = Duration::from_secs(2);
-
 impl<T: Clone> Engine<T> {
-    pub(super) fn admit(&mut self, now: Time, gate: &mut Gate) {
-        let member = self.rules.member;
-        if gate.circuit.admits() == Admits::Canary && !self.ready.has_fresh() {
+    pub(super) fn admit(&mut self, now: Time, gate: &mut Gate, route_id: RouteId) {
+        let route = &self.routes[route_id];
+        let (member, admits) = (route.rules.member, gate.circuit.admits());
+        if admits == Admits::Canary && route.line.fresh() == 0 {
             gate.leave_line(member);
             // A call in progress, or another member's message, may yet show that the downstream is up.
             if gate.is_idle() {
@@ -23,104 +22,139 @@ impl<T: Clone> Engine<T> {
             }
             return;
         }
-        if self.ready.len() == 0 {
-            return gate.leave_line(member);
-        }
-        let trial = gate.circuit.admits() != Admits::Any;
-        let share = gate.share(member).min(self.ready.len());
-        let mut started = 0;
-        while started < share && gate.pass_rate(now) {
-            let next =
-                if trial { self.ready.pop_probe() } else { self.ready.pop(self.running_retries, gate.concurrency()) };
-            let Some((id, retry)) = next else { break };
-            self.start(now, gate, id, retry);
+        let trial = matches!(admits, Admits::Canary | Admits::Probe);
+        let mut next = self.next_call(now, gate, route_id, trial);
+        let (share, mut started) = (next.map_or(0, |_| gate.share(member)), 0);
+        while let Some(pick) = next.filter(|_| started < share && gate.pass_rate(now)) {
+            self.start_next(now, gate, route_id, pick);
             started += 1;
+            next = self.next_call(now, gate, route_id, trial);
         }
-        if started > 0 {
+        if started > 0 || next.is_none() {
             gate.leave_line(member);
-            if self.ready.len() > 0 {
-                gate.join_line(member);
-            }
+        }
+        if next.is_some() {
+            gate.join_line(member);
         }
     }
 
-    pub(super) fn start(&mut self, now: Time, gate: &mut Gate, id: Id, retry: bool) {
-        let verdict = self.verdict(gate, id);
-        let slot = &mut self.slots[id];
-        slot.attempts.apply(verdict);
-        let call = gate.start(now, slot.attempts.votes(verdict, gate.id));
-        slot.timeout = gate.timeout();
-        let mark = if self.suspects.marks_calls() || slot.attempts.is_watched() { Mark::Pending } else { Mark::None };
-        self.slots.set_stage(id, Stage::Running { call, retry, mark });
-        self.running_retries += usize::from(retry);
-        self.stats.running += 1;
-        if mark == Mark::None { self.submit(id) } else { self.mark(id) }
+    /// Whether the route has a call to start now, and with which message.
+    fn next_call(&mut self, now: Time, gate: &Gate, route_id: RouteId, trial: bool) -> Option<Pick> {
+        loop {
+            let route = &mut self.routes[route_id];
+            // Retries go first, but take at most half of the slots while fresh work waits.
+            let slots = gate.concurrency().min(route.rules.max_calls);
+            let retry = if slots == 1 { !route.last_was_retry } else { route.running_retries < slots / 2 };
+            let pick = match (trial, retry) {
+                (true, _) => Pick::Probe,
+                (false, true) => Pick::Retry,
+                (false, false) => Pick::Fresh,
+            };
+            let id = route.line.peek(now, pick).filter(|_| route.counts.running < route.rules.max_calls)?;
+            if route.rules.retry.max_age.is_none() || !self.is_past_its_age(now, id) {
+                return (trial || self.has_gathered(now, route_id, id)).then_some(pick);
+            }
+            self.routes[route_id].line.pop(now, pick);
+            self.expire(now, id, None);
+        }
     }
 
-    pub(super) fn submit(&mut self, id: Id) {
+    /// Whether a batch that begins with this message should wait no longer.
+    fn has_gathered(&mut self, now: Time, route_id: RouteId, first: Id) -> bool {
+        let Some(batch) = self.routes[route_id].rules.batch else { return true };
+        let slot = &self.slots[first];
+        let until = slot.arrived.max(slot.due) + batch.wait;
+        let is_done = self.routes[route_id].line.len() >= self.batch_limit(first) || until <= now || self.is_full();
+        if !is_done {
+            self.routes[route_id].wake_by(until);
+        }
+        is_done
+    }
+
+    /// The most messages that this one may share a call with, itself included.
+    fn batch_limit(&self, id: Id) -> usize {
         let slot = &self.slots[id];
-        let attempt = slot.attempts.spent().saturating_add(1).min(self.rules.retry.attempts);
-        self.actions.jobs.push(Job { id, record: slot.record.clone(), attempt, timeout: slot.timeout });
+        let is_alone = slot.attempts.runs_alone() || self.needs_mark(id);
+        if is_alone { 1 } else { self.routes[slot.route].batch_size().min(slot.batch_limit as usize) }
     }
 
-    /// Puts away retries that fill the buffer until the next probe, to make room for a message that never failed.
-    pub(super) fn make_room_to_look_further(&mut self, now: Time, gate: &Gate) {
-        let Some((probe, _)) = gate.circuit.next_probe() else { return };
-        let looking = flow::look_ahead(&gate.circuit).is_some_and(|start| start <= now);
-        if !looking || !self.is_full() || self.ready.has_fresh() {
-            return;
-        }
-        let mut ready = std::mem::take(&mut self.ready);
-        ready.retain(|id| {
-            if self.rules.waits_in == WaitsIn::Engine {
-                return !self.park(id);
+    fn start_next(&mut self, now: Time, gate: &mut Gate, route_id: RouteId, pick: Pick) {
+        let Some((first, retry)) = self.take_from_line(now, route_id, pick) else { return };
+        let mut rest = Vec::new();
+        if self.routes[route_id].rules.batch.is_some() && pick != Pick::Probe {
+            let mut limit = self.batch_limit(first);
+            while rest.len() + 1 < limit
+                && let Some(id) = self.routes[route_id].line.peek(now, pick)
+                && rest.len() + 1 < self.batch_limit(id)
+                && !self.is_past_its_age(now, id)
+            {
+                limit = limit.min(self.batch_limit(id));
+                rest.extend(self.take_from_line(now, route_id, pick).map(|(id, _)| id));
             }
-            self.slots[id].due = probe;
-            self.wait(now, id);
-            false
-        });
-        self.ready = ready;
-    }
-
-    pub(super) fn may_hold_too_long(&self) -> bool {
-        match self.rules.waits_in {
-            WaitsIn::Engine => self.stats.running > 0 && self.is_full(),
-            WaitsIn::Broker { .. } => self.ready.len() > 0,
         }
+        self.start(now, gate, first, &rest, retry);
     }
 
-    pub(super) fn review_long_held(&mut self, now: Time, gate: &Gate) {
-        match self.rules.waits_in {
-            _ if now < self.next_hold_check => {}
-            WaitsIn::Engine if self.may_hold_too_long() => self.stall_stuck_lanes(now, gate),
-            WaitsIn::Engine => {}
-            WaitsIn::Broker { max_hold } => self.requeue_long_held(now, max_hold),
+    fn take_from_line(&mut self, now: Time, route_id: RouteId, pick: Pick) -> Option<(Id, bool)> {
+        let route = &mut self.routes[route_id];
+        let (id, retry) = route.line.pop(now, pick)?;
+        route.backlog.count_start();
+        route.line.turns().into_iter().for_each(|turns| turns.count_start(self.slots[id].tenant));
+        route.budget.iter_mut().filter(|_| !retry).for_each(|budget| budget.count_first_call(now));
+        Some((id, retry))
+    }
+
+    /// Starts one call. Their tenants must have counted its messages.
+    pub(super) fn start(&mut self, now: Time, gate: &mut Gate, first: Id, rest: &[Id], retry: bool) {
+        let (route_id, size) = (self.slots[first].route, rest.len() + 1);
+        let votes = rest
+            .iter()
+            .fold(self.settle_last_verdict(gate, first), |votes, &id| self.settle_last_verdict(gate, id) || votes);
+        // The halves of a batch of a few bad messages must not add up to a run of failures.
+        let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures()));
+        let mark = if self.needs_mark(first) { Mark::Pending } else { Mark::None };
+        let timeout = gate.timeout();
+        for &id in std::iter::once(&first).chain(rest) {
+            self.slots.set_stage(id, Stage::Running { call, retry, mark, size: size as u32, timeout });
         }
+        let route = &mut self.routes[route_id];
+        route.running_retries += usize::from(retry);
+        route.last_was_retry = retry;
+        route.counts.running += 1;
+        self.stats.running += 1;
+        if mark == Mark::None { self.submit(first, rest, timeout) } else { self.mark(first) }
     }
 
-    /// A call that hangs holds up its key as a retry does.
-    fn stall_stuck_lanes(&mut self, now: Time, gate: &Gate) {
-        self.next_hold_check = now + STUCK_AFTER / 2;
-        let patience = gate.circuit.slowest_success().map_or(STUCK_AFTER * 5, |slowest| STUCK_AFTER.max(slowest * 4));
-        let is_stuck = |stage: &Stage| matches!(*stage, Stage::Running { call, .. } if call + patience <= now);
-        let stuck: Vec<Id> = self.slots.iter().filter(|(_, slot)| is_stuck(&slot.stage)).map(|(id, _)| id).collect();
-        stuck.into_iter().for_each(|id| self.stall(id));
-    }
-
-    /// A broker that limits how long a delivery may stay unsettled gets it back in time, free of charge.
-    fn requeue_long_held(&mut self, now: Time, max_hold: Duration) {
-        let interval = max_hold / 4;
-        self.next_hold_check = now + interval;
-        let mut overdue = Vec::new();
-        self.ready.retain(|id| {
-            let keep = self.slots[id].arrived + max_hold > now + interval;
-            if !keep {
-                overdue.push(id);
-            }
-            keep
-        });
-        for id in overdue {
-            self.wait(now, id);
+    /// Says whether a failure of its next call would be news to the gate.
+    fn settle_last_verdict(&mut self, gate: &Gate, id: Id) -> bool {
+        let slot = &mut self.slots[id];
+        if slot.route != slot.home {
+            return slot.cause.is_none();
         }
+        let verdict = slot.attempts.verdict(&gate.circuit.outages);
+        slot.attempts.apply(verdict);
+        slot.attempts.votes(verdict, gate.id)
+    }
+
+    fn needs_mark(&self, id: Id) -> bool {
+        let slot = &self.slots[id];
+        (self.suspects.marks_calls() || slot.attempts.is_watched())
+            && matches!(self.routes[slot.route].rules.role, Role::Main | Role::Fallback { .. })
+    }
+
+    pub(super) fn submit(&mut self, first: Id, rest: &[Id], timeout: Duration) {
+        let job = |id: Id| {
+            let slot = &self.slots[id];
+            let (record, cause) = (slot.record.clone(), slot.cause.clone());
+            Job { id, record, attempt: self.attempt(id), timeout, cause, rest: Box::default() }
+        };
+        let job = Job { rest: rest.iter().copied().map(job).collect(), ..job(first) };
+        self.actions.jobs[self.slots[first].route].push(job);
+    }
+
+    /// The number of a message's next call, or of the one in progress.
+    pub(super) fn attempt(&self, id: Id) -> u32 {
+        let slot = &self.slots[id];
+        slot.attempts.spent().saturating_add(1).min(self.routes[slot.home].max_attempts)
     }
 }

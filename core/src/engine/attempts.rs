@@ -1,7 +1,17 @@
 use std::fmt;
+use std::time::Duration;
 
-use crate::policy::outages::Verdict;
+use crate::policy::outages::{Outages, Verdict};
 use crate::time::Time;
+
+/// It failed again after an outage that nothing else confirmed, so its word no longer opens the breaker.
+const DISCREDITED: u8 = 1;
+/// It is a dead letter that holds its key.
+const HOLDS_KEY: u8 = 2;
+/// It was such a dead letter, and has been given fresh attempts.
+const RELEASED: u8 = 4;
+/// Batches that it joins fail as a whole.
+const RUNS_ALONE: u8 = 8;
 
 /// A message's failures, and who is to blame for them. Adapters store it as the text that it displays as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,10 +26,13 @@ pub struct Attempts {
     failed: Time,
     /// The gate that saw the last failure.
     gate: u32,
-    /// It failed again after an outage that nothing else confirmed, so its word no longer opens the breaker.
-    discredited: bool,
+    flags: u8,
     /// How many times in a row the process has died during its call.
     deaths: u8,
+    /// When its first call began, if there is a `max_age`.
+    first_call: Time,
+    /// Its last delay in milliseconds, if the next depends on it.
+    last_delay: u32,
     /// Its next call is marked in storage. This is not stored.
     watched: bool,
 }
@@ -29,9 +42,11 @@ impl Attempts {
     pub fn parse(text: &str) -> Option<Self> {
         let mut fields = text.split(',');
         let mut small = || fields.next()?.parse::<u32>().ok();
-        let (charged, pending, step, gate, discredited) = (small()?, small()?, small()?, small()?, small()? != 0);
+        let (charged, pending, step, gate, flags) = (small()?, small()?, small()?, small()?, small()?.try_into().ok()?);
         let (failed, deaths) = (Time(fields.next()?.parse().ok()?), fields.next()?.parse().ok()?);
-        Some(Self { charged, pending, step, failed, gate, discredited, deaths, watched: false })
+        let first_call = Time(fields.next().unwrap_or("0").parse().ok()?);
+        let last_delay = fields.next().unwrap_or("0").parse().ok()?;
+        Some(Self { charged, pending, step, failed, gate, flags, deaths, first_call, last_delay, watched: false })
     }
 
     /// The attempts spent, counting those that may yet be refunded.
@@ -55,6 +70,42 @@ impl Attempts {
     #[must_use]
     pub fn acquitted(self) -> Self {
         Self { deaths: 0, watched: false, ..self }
+    }
+
+    pub(super) fn holding_key() -> Self {
+        Self { flags: HOLDS_KEY, ..Self::default() }
+    }
+
+    pub(super) fn released() -> Self {
+        Self { flags: RELEASED, ..Self::default() }
+    }
+
+    pub(super) fn holds_key(&self) -> bool {
+        self.flags & HOLDS_KEY != 0
+    }
+
+    pub(super) fn isolate(&mut self) {
+        self.flags |= RUNS_ALONE;
+    }
+
+    pub(super) fn runs_alone(&self) -> bool {
+        self.flags & RUNS_ALONE != 0
+    }
+
+    pub(super) fn first_call(&self) -> Option<Time> {
+        Some(self.first_call).filter(|&first| first != Time(0))
+    }
+
+    pub(super) fn count_age_from(&mut self, call: Time) {
+        self.first_call = self.first_call().unwrap_or(call);
+    }
+
+    pub(super) fn last_delay(&self) -> Duration {
+        Duration::from_millis(self.last_delay.into())
+    }
+
+    pub(super) fn remember_delay(&mut self, delay: Duration) {
+        self.last_delay = delay.as_millis().try_into().unwrap_or(u32::MAX);
     }
 
     pub(super) fn is_watched(&self) -> bool {
@@ -92,13 +143,19 @@ impl Attempts {
 
     /// Another machine's clock may be ahead, and a failure in the future would never get a verdict.
     pub(super) fn seen_at(self, now: Time) -> Self {
-        Self { failed: self.failed.min(now), ..self }
+        Self { failed: self.failed.min(now), first_call: self.first_call.min(now), ..self }
+    }
+
+    /// What has become known about its last failure.
+    pub(super) fn verdict(&self, outages: &Outages) -> Verdict {
+        self.last_failure().map_or(Verdict::Pending, |failed| outages.verdict(failed))
     }
 
     pub(super) fn apply(&mut self, verdict: Verdict) {
         match verdict {
             Verdict::Pending => return,
             Verdict::Charged => self.charged = self.spent(),
+            Verdict::Refunded { .. } if self.charged == 0 => (self.step, self.last_delay) = (0, 0),
             Verdict::Refunded { .. } => self.step = self.charged,
         }
         self.pending = 0;
@@ -111,11 +168,11 @@ impl Attempts {
             Verdict::Charged => false,
             Verdict::Refunded { doubtful } => !doubtful,
         };
-        news && self.charged == 0 && !self.discredited
+        news && self.charged == 0 && self.flags & DISCREDITED == 0
     }
 
     pub(super) fn is_discredited(&self, verdict: Verdict) -> bool {
-        self.discredited || verdict == Verdict::Refunded { doubtful: true }
+        self.flags & DISCREDITED != 0 || verdict == Verdict::Refunded { doubtful: true }
     }
 
     /// Records a failure, given the verdict on the one before.
@@ -124,7 +181,9 @@ impl Attempts {
         if previous != Verdict::Charged {
             self.apply(previous);
         }
-        self.discredited = self.is_discredited(previous);
+        if self.is_discredited(previous) {
+            self.flags |= DISCREDITED;
+        }
         // However often the downstream was unavailable, a later success proves only the last of them wrong.
         self.pending = if unavailable { self.pending.max(1) } else { self.pending.saturating_add(1) };
         self.step = self.step.saturating_add(1);
@@ -135,8 +194,9 @@ impl Attempts {
 
 impl fmt::Display for Attempts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { charged, pending, step, gate, discredited, failed, deaths, .. } = *self;
-        write!(f, "{charged},{pending},{step},{gate},{},{},{deaths}", u8::from(discredited), failed.0)
+        let Self { charged, pending, step, gate, flags, failed, deaths, first_call, last_delay, .. } = *self;
+        write!(f, "{charged},{pending},{step},{gate},{flags},{},{deaths}", failed.0)?;
+        if (first_call.0, last_delay) == (0, 0) { Ok(()) } else { write!(f, ",{},{last_delay}", first_call.0) }
     }
 }
 
@@ -146,9 +206,11 @@ mod tests {
 
     #[test]
     fn stored_text_reads_back_and_garbage_does_not() {
-        let text = "2,1,3,77,1,1800000000000000000,2";
-        let attempts = Attempts::parse(text).unwrap();
-        assert_eq!((attempts.spent(), attempts.to_string().as_str()), (3, text));
+        for text in ["2,1,3,77,1,1800000000000000000,2", "2,1,3,77,9,1800000000000000000,0,1700000000000000000,2500"] {
+            let attempts = Attempts::parse(text).unwrap();
+            assert_eq!((attempts.spent(), attempts.to_string().as_str()), (3, text));
+        }
+        assert!(Attempts::parse("0,0,0,0,2,0,0").unwrap().holds_key());
         for garbage in ["", "3", "-1,0,0,0,0,0,0", "1,1,1,1,1,x,0", "99999999999,0,0,0,0,0,0"] {
             assert_eq!(Attempts::parse(garbage), None, "{garbage}");
         }

@@ -1,20 +1,19 @@
 //! Deciding whether failures were the fault of a message or of its downstream.
 
-use super::slot::{Accusation, Stage};
-use super::{Engine, Id};
-use crate::BreakerState;
+use super::slot::{Accusation, Mark, Stage};
+use super::{Engine, Id, RouteId};
 use crate::adapter::{Cause, Waiting, WaitsIn};
 use crate::downstream::Gate;
-use crate::policy::backoff;
 use crate::policy::breaker::PATIENCE;
 use crate::policy::outages::Verdict;
 use crate::time::Time;
 
 impl<T: Clone> Engine<T> {
     /// Dead-letters or acquits the messages whose last attempt has got its verdict.
-    pub(super) fn judge_accused(&mut self, now: Time, gate: &Gate) {
-        while self.next_judgement(now, gate).is_some_and(|at| at <= now)
-            && let Some(id) = self.accused.pop_front()
+    pub(super) fn judge_accused(&mut self, now: Time, gate: &Gate, route: RouteId) {
+        let max_attempts = self.routes[route].max_attempts;
+        while self.next_judgement(now, gate, route).is_some_and(|at| at <= now)
+            && let Some(id) = self.routes[route].accused.pop_front()
         {
             let verdict = self.verdict(gate, id);
             let in_the_way = self.could_make_room();
@@ -23,29 +22,30 @@ impl<T: Clone> Engine<T> {
             let in_doubt = unproven && gate.circuit.is_undecided(now);
             let Stage::Accused(accusation) = self.slots.set_stage(id, Stage::Moving) else { continue };
             let slot = &mut self.slots[id];
-            let Accusation { reason, error, unavailable, call } = *accusation;
+            let Accusation { reason, error, unavailable, call, .. } = *accusation;
             let recovered = gate.circuit.recovered_since(call);
             let guilty = match verdict {
                 // The first success after several failures may be a recovery, which one more call will show.
                 Verdict::Charged => slot.attempts.pending() <= 1 || !recovered,
                 // With no other call to compare it with, a plain error is the message's own, and `unavailable` is not,
                 // unless successes have already disproved it once for each attempt.
-                Verdict::Pending => !in_doubt && (!unavailable || slot.attempts.charged() >= self.rules.retry.attempts),
+                Verdict::Pending => !in_doubt && (!unavailable || slot.attempts.charged() >= max_attempts),
                 Verdict::Refunded { .. } => false,
             };
             if guilty {
-                self.dead_letter(id, Cause { reason, attempts: self.rules.retry.attempts, error });
+                let attempts = slot.attempts.spent().min(max_attempts);
+                self.give_up(now, id, Cause { reason, attempts, error });
             } else {
                 slot.attempts.apply(verdict);
                 if matches!(verdict, Verdict::Refunded { .. }) {
                     // A refund moves it back in the schedule.
-                    let delay = backoff::delay(&self.rules.retry, slot.attempts.step(), self.random.f64());
-                    slot.due = slot.due.min(now + delay);
+                    let (step, due) = (slot.attempts.step(), slot.due);
+                    self.slots[id].due = due.min(now + self.backoff(id, step));
                 } else if verdict == Verdict::Pending && in_the_way {
                     // It leaves its room in the buffer to messages that have not been tried.
                     slot.due = slot.due.max(now + PATIENCE);
                 }
-                self.retry(now, id, error);
+                self.retry(now, id, error, Mark::None);
             }
         }
     }
@@ -56,16 +56,19 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Whether too few messages can be tried, beside one that has just failed, to make a run.
-    pub(super) fn has_few_to_try(&self, gate: &Gate) -> bool {
-        let few = self.ready.len() + self.timers.len() + self.parking.heads() + 1 < gate.circuit.failures();
-        few && !self.could_make_room() && !gate.others_wait(self.rules.member)
+    pub(super) fn has_few_to_try(&self, gate: &Gate, route: RouteId) -> bool {
+        let route = &self.routes[route];
+        let few = route.line.len() + route.counts.set_aside + self.timers.len() + self.parking.heads() + 1
+            < gate.circuit.failures();
+        few && !self.could_make_room() && !gate.others_wait(route.rules.member)
     }
 
-    pub(super) fn next_judgement(&self, now: Time, gate: &Gate) -> Option<Time> {
-        let &id = self.accused.front()?;
+    pub(super) fn next_judgement(&self, now: Time, gate: &Gate, route: RouteId) -> Option<Time> {
+        let route = &self.routes[route];
+        let &id = route.accused.front()?;
         match self.slots[id].attempts.last_failure() {
             Some(failed) if self.verdict(gate, id) == Verdict::Pending => {
-                let voters_wait = self.ready.has_fresh() || gate.others_wait(self.rules.member);
+                let voters_wait = route.line.fresh() > 0 || gate.others_wait(route.rules.member);
                 gate.circuit.grace_ends(failed, voters_wait)
             }
             _ => Some(now),
@@ -74,13 +77,12 @@ impl<T: Clone> Engine<T> {
 
     /// When the breaker opens, stores the refunds for the failures that led to it. A message's next owner could not
     /// know that they were an outage.
-    pub(super) fn store_refunds(&mut self, now: Time, gate: &Gate) {
-        let open = gate.circuit.state() != BreakerState::Closed;
-        let was_open = std::mem::replace(&mut self.saw_open, open);
-        if was_open || !open || self.rules.waits_in != WaitsIn::Engine {
+    pub(super) fn store_refunds(&mut self, now: Time, gate: &Gate, route: RouteId) {
+        if self.rules.waits_in != WaitsIn::Engine {
             return;
         }
-        let waiting = self.slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::Waiting { .. } | Stage::Ready));
+        let waits = |stage: &Stage| matches!(stage, Stage::Waiting { .. } | Stage::Ready | Stage::Aside);
+        let waiting = self.slots.iter().filter(|(_, slot)| slot.route == route && waits(&slot.stage));
         let pending: Vec<Id> = waiting.filter(|(_, slot)| slot.attempts.pending() > 0).map(|(id, _)| id).collect();
         for id in pending {
             if let verdict @ Verdict::Refunded { .. } = self.verdict(gate, id) {
@@ -94,6 +96,6 @@ impl<T: Clone> Engine<T> {
 
     /// The verdict on a message's last failure.
     pub(super) fn verdict(&self, gate: &Gate, id: Id) -> Verdict {
-        self.slots[id].attempts.last_failure().map_or(Verdict::Pending, |failed| gate.circuit.outages.verdict(failed))
+        self.slots[id].attempts.verdict(&gate.circuit.outages)
     }
 }

@@ -1,10 +1,10 @@
+//! How much more to take from the source.
+
 use std::time::Duration;
 
-use super::Engine;
 use super::weight::Weight;
-use crate::BreakerState;
+use super::{Engine, Gates, RouteId};
 use crate::adapter::{Flow, Intake, WaitsIn};
-use crate::downstream::Gate;
 use crate::policy::breaker::{Admits, Circuit};
 use crate::time::Time;
 
@@ -15,51 +15,57 @@ const LOOK_AHEAD: usize = 1024;
 /// How long before a probe the looking starts.
 const LOOK_FOR: Duration = Duration::from_millis(500);
 
-/// Decides how much more to take from the source.
-pub(super) struct Valve {
-    read_ahead: usize,
-    /// The probe that was last looked for, and how many more messages that look may take.
-    look: (Time, usize),
-}
-
-impl Valve {
-    pub fn new(concurrency: usize) -> Self {
-        Self { read_ahead: READ_AHEAD.max(concurrency * 2), look: (Time(0), 0) }
-    }
-
-    pub fn count_fresh_arrival(&mut self) {
-        self.look.1 = self.look.1.saturating_sub(1);
-    }
-
-    fn flow(&mut self, now: Time, circuit: &Circuit, room: Weight, ready: usize) -> Flow {
-        let (intake, wanted) = match (circuit.state(), look_ahead(circuit)) {
-            (BreakerState::Closed, _) => (Intake::Open, self.read_ahead.saturating_sub(ready)),
-            (_, Some(start)) if start <= now => {
-                if self.look.0 != start {
-                    self.look = (start, LOOK_AHEAD);
-                }
-                (Intake::Looking, self.look.1)
-            }
-            _ if circuit.admits() == Admits::Probe && ready == 0 => (Intake::Looking, LOOK_AHEAD),
-            _ => (Intake::Paused, 0),
-        };
-        let flow = Flow { intake, messages: wanted.min(room.messages), bytes: room.bytes, concurrency: 0 };
-        if intake == Intake::Open || flow.has_room() { flow } else { Flow::default() }
-    }
-}
-
 impl<T: Clone> Engine<T> {
-    pub(super) fn flow(&mut self, now: Time, gate: &Gate) -> Flow {
+    pub(super) fn flow(&mut self, now: Time, gates: &Gates<'_>) -> Flow {
         let (usage, mut room) = (self.slots.usage(), self.room());
         if self.rules.waits_in == WaitsIn::Engine {
             self.crowding.review(now, usage, room, &mut self.actions.commands);
             // In steps, so that a partition is paused before it has taken everything.
             room = if self.crowding.holds_intake { Weight::default() } else { room.part(2) };
         }
+        let mut looking = 0;
+        for route in 0..self.main_routes {
+            looking = looking.max(self.look(now, &gates[self.routes[route].rules.gate].circuit, route));
+        }
+        let concurrency = self.routes[..self.main_routes].iter().map(|route| route.width).sum();
+        let (intake, wanted) = self.wanted(concurrency).map_or((Intake::Looking, looking), |it| (Intake::Open, it));
+        let flow = Flow { intake, messages: wanted.min(room.messages), bytes: room.bytes, concurrency };
+        if intake == Intake::Open || flow.has_room() { flow } else { Flow::default() }
+    }
+
+    /// How many more runnable messages to have in hand, unless every route is down.
+    fn wanted(&self, concurrency: usize) -> Option<usize> {
+        let (main, others) = self.routes.split_at(self.main_routes);
+        if !main.iter().any(|route| route.is_flowing) {
+            return None;
+        }
+        if !main.iter().any(|route| route.wants_more() || (route.is_flowing && !route.backlog.is_behind())) {
+            return Some(0);
+        }
+        let keep_up = main.iter().filter(|route| !route.backlog.is_behind());
+        let ready: usize = keep_up.chain(others).map(|route| route.line.in_pace()).sum();
         // A backlog of retries must not keep new messages out.
-        let recalled = if gate.circuit.state() == BreakerState::Closed { usage.recalled.messages } else { 0 };
-        let flow = self.valve.flow(now, &gate.circuit, room, self.ready.len().saturating_sub(recalled));
-        Flow { concurrency: gate.concurrency(), ..flow }
+        let ready = ready.saturating_sub(self.slots.usage().recalled.messages);
+        Some(READ_AHEAD.max(concurrency * 2).saturating_sub(ready))
+    }
+
+    /// While a route's breaker is open: how many more messages to take, in search of a good probe.
+    fn look(&mut self, now: Time, circuit: &Circuit, id: RouteId) -> usize {
+        let route = &mut self.routes[id];
+        match look_ahead(circuit).filter(|&start| start <= now) {
+            Some(start) if route.look.0 != start => {
+                (route.look, route.wants_probe) = ((start, LOOK_AHEAD), true);
+                self.draw_for_probe(now, id);
+                LOOK_AHEAD
+            }
+            Some(_) => route.look.1,
+            None if circuit.admits() == Admits::Probe && route.line.len() == 0 => LOOK_AHEAD,
+            None => 0,
+        }
+    }
+
+    pub(super) fn count_fresh_arrival(&mut self) {
+        self.routes.iter_mut().for_each(|route| route.look.1 = route.look.1.saturating_sub(1));
     }
 
     pub(super) fn buffer(&self) -> Weight {

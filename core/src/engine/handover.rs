@@ -1,11 +1,13 @@
 //! Letting go of messages when their epoch ends or the consumer stops.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashSet;
 
 use super::slot::{Mark, Stage, Tenure};
-use super::{Engine, Id, Notice, Outcome};
+use super::{Engine, Gates, Id, Notice};
 use crate::adapter::{Command, Epoch};
-use crate::downstream::Gate;
+use crate::policy::breaker::Signal;
 use crate::time::Time;
 
 /// Waits for the calls and copies in progress, and then answers the adapter.
@@ -37,10 +39,16 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Frees the slots of calls that will never report, for the other consumers of the downstream.
-    pub fn abandon(&mut self, now: Time, gate: &mut Gate) {
-        let ids: Vec<Id> = self.slots.iter().map(|(id, _)| id).collect();
-        for id in ids {
-            self.finish(now, gate, id, Outcome::Cancelled);
+    pub fn abandon(&mut self, now: Time, gates: &mut Gates<'_>) {
+        let calls = self.slots.iter().filter_map(|(_, slot)| match slot.stage {
+            Stage::Running { call, .. } => Some((slot.route, call)),
+            _ => None,
+        });
+        for (route, call) in calls.collect::<BTreeSet<_>>() {
+            let route = &mut self.routes[route];
+            gates[route.rules.gate].finish(now, route.rules.member, call, Signal::Neutral);
+            route.counts.running -= 1;
+            self.stats.running -= 1;
         }
     }
 
@@ -48,12 +56,16 @@ impl<T: Clone> Engine<T> {
     fn let_go(&mut self, now: Time, ending: impl Fn(Epoch) -> bool) -> Vec<Id> {
         self.slots.forget(&ending);
         self.forget_parked();
+        self.forget_shelved();
         self.crowding.forget(&ending);
         let slots = &self.slots;
-        self.ready.retain(|id| slots.get(id).is_some());
+        for route in &mut self.routes {
+            route.line.extract(|id, _| slots.get(id).is_none());
+            route.accused.retain(|&id| !ending(slots.epoch(id)));
+        }
+        self.holds.retain(|&id| slots.get(id).is_some());
         self.suspects.ready.retain(|&id| slots.get(id).is_some());
         self.timers.retain(|&(_, id)| slots.get(id).is_some());
-        self.accused.retain(|&id| !ending(slots.epoch(id)));
         let left = slots.iter().filter(|&(id, slot)| ending(slots.epoch(id)) && slot.tenure != Tenure::Orphaned);
         let (mut accused, mut busy): (Vec<_>, Vec<_>) =
             left.map(|(id, _)| id).partition(|&id| matches!(slots[id].stage, Stage::Accused(_)));
@@ -78,9 +90,9 @@ impl<T: Clone> Engine<T> {
                 if mark != Mark::None {
                     // Its slot is freed by the worker, which sees that it is cancelled.
                     self.begin_marked_call(id);
-                    self.unmark(id);
+                    self.unmark(id, mark);
                 }
-                self.actions.cancels.push(id);
+                self.actions.cancels.push((self.slots[id].route, id));
                 calls += 1;
             } else {
                 self.release(now, id);

@@ -128,6 +128,10 @@ impl<M> Lanes<M> {
         self.nodes.get(id.index as usize).is_some_and(|node| node.arrival == id.arrival)
     }
 
+    pub fn has_lane(&self, id: Id) -> bool {
+        self.nodes[id.index as usize].lane.is_some()
+    }
+
     pub fn is_occupied(&self, index: u32) -> bool {
         self.nodes.contains(index as usize)
     }

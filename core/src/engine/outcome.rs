@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::route::Role;
 use super::slot::{Accusation, Mark, Stage, Tenure};
-use super::{Engine, Id};
-use crate::adapter::{Cause, Command, Letter, MAX_DELAY, Reason, Waiting, WaitsIn};
+use super::{Engine, Gates, Id, Notice};
+use crate::adapter::{Cause, Command, MAX_DELAY, Reason, Waiting, WaitsIn};
 use crate::downstream::Gate;
-use crate::policy::backoff;
 use crate::policy::breaker::Signal;
 use crate::policy::outages::Verdict;
 use crate::time::Time;
@@ -14,11 +14,13 @@ use crate::time::Time;
 /// Keeps `retry_after(0)` from spinning.
 const MIN_DEFERRAL: Duration = Duration::from_millis(10);
 
-/// How a call ended.
-#[derive(Debug)]
+/// How a call ended for one message.
+#[derive(Clone, Debug)]
 pub(crate) enum Outcome {
     Succeeded,
     Duplicate,
+    /// No route takes it, and the rule is to let it go.
+    Skipped,
     Deferred(Duration),
     /// Deferred, and so are all calls to its downstream.
     Throttled(Duration),
@@ -33,128 +35,215 @@ pub(crate) enum Outcome {
         reason: Reason,
         error: String,
     },
+    /// Its batch failed as a whole, which may be the fault of any message in it.
+    Split {
+        error: String,
+        refused: bool,
+        unavailable: bool,
+    },
     Cancelled,
 }
 
-/// Something worth a line in the log.
-pub(crate) enum Notice<T> {
-    Retrying { record: T, attempt: u32, delay: Duration, error: String },
-    DeadLettering { record: T, cause: Cause },
-    Crashes(u32),
-    CutOff { calls: usize },
+/// A call that has ended.
+#[derive(Clone, Copy)]
+struct Ended {
+    call: Time,
+    /// The time by which to judge a failure.
+    at: Time,
+    size: u32,
+    mark: Mark,
 }
 
 impl<T: Clone> Engine<T> {
-    pub fn finish(&mut self, now: Time, gate: &mut Gate, id: Id, outcome: Outcome) {
-        let Some(&Stage::Running { call, retry, mark }) = self.slots.get(id).map(|slot| &slot.stage) else { return };
-        self.running_retries -= usize::from(retry);
-        self.stats.running -= 1;
-        let previous = self.verdict(gate, id);
-        let lone = matches!(outcome, Outcome::Failed { unavailable: false, .. }) && self.has_few_to_try(gate);
-        let jitter = if matches!(outcome, Outcome::Failed { .. }) { self.jitter() } else { 0.0 };
-        let slot = &mut self.slots[id];
-        slot.attempts.survive();
-        let signal = match outcome {
-            Outcome::Succeeded => Signal::Success,
-            Outcome::Failed { unavailable: true, .. } if !slot.attempts.is_discredited(previous) => Signal::Unavailable,
-            Outcome::Failed { .. } if lone => Signal::LoneFailure,
-            Outcome::Failed { .. } => Signal::Failure,
-            Outcome::Throttled(pause) => Signal::SlowDown(pause),
-            _ => Signal::Neutral,
+    /// Takes the results of calls. Those of one batch come together.
+    pub fn finish(&mut self, now: Time, gates: &mut Gates<'_>, results: &mut Vec<(Id, Outcome)>) {
+        let mut results = results.drain(..);
+        while let Some((id, outcome)) = results.next() {
+            let Some(slot) = self.slots.get(id) else { continue };
+            let Stage::Running { call, retry, mark, size, .. } = slot.stage else { continue };
+            let route = &mut self.routes[slot.route];
+            let (gate, member) = (&mut *gates[route.rules.gate], route.rules.member);
+            route.running_retries -= usize::from(retry);
+            route.counts.running -= 1;
+            self.stats.running -= 1;
+            let others = results.as_slice().iter().take(size as usize - 1);
+            let signals = others.map(|(id, outcome)| self.signal(gate, *id, outcome));
+            let signal = signals.fold(self.signal(gate, id, &outcome), weightier);
+            let previous = self.verdict(gate, id);
+            let ended = Ended { call, at: gate.finish(now, member, call, signal), size, mark };
+            self.settle(now, gate, id, outcome, previous, ended);
+            for (id, outcome) in results.by_ref().take(size as usize - 1) {
+                self.settle(now, gate, id, outcome, self.verdict(gate, id), ended);
+            }
+        }
+    }
+
+    /// What a message's outcome says about the downstream.
+    fn signal(&self, gate: &Gate, id: Id, outcome: &Outcome) -> Signal {
+        let unavailable = match *outcome {
+            Outcome::Succeeded => return Signal::Success,
+            Outcome::Throttled(pause) => return Signal::SlowDown(pause),
+            Outcome::Failed { unavailable, .. } | Outcome::Split { refused: false, unavailable, .. } => unavailable,
+            Outcome::Refused { .. } | Outcome::Split { .. } if gate.counts_rejects() => false,
+            _ => return Signal::Neutral,
         };
-        let ended = gate.finish(now, self.rules.member, call, signal);
+        let slot = &self.slots[id];
+        match self.routes[slot.route].rules.role {
+            Role::Hook | Role::Unrouted => Signal::Neutral,
+            _ if unavailable && !slot.attempts.is_discredited(self.verdict(gate, id)) => Signal::Unavailable,
+            Role::Main if !unavailable && self.has_few_to_try(gate, slot.route) => Signal::LoneFailure,
+            _ => Signal::Failure,
+        }
+    }
+
+    fn settle(&mut self, now: Time, gate: &mut Gate, id: Id, outcome: Outcome, previous: Verdict, ended: Ended) {
+        if self.reports {
+            self.report_call(now, id, &outcome, ended.call);
+        }
+        let slot = &mut self.slots[id];
+        let (route, tenure) = (&mut self.routes[slot.route], slot.tenure);
+        route.line.turns().into_iter().for_each(|turns| turns.count_end(slot.tenant));
         match outcome {
-            _ if slot.tenure == Tenure::Orphaned => {
-                self.actions.cancels.retain(|&cancelled| cancelled != id);
+            _ if tenure == Tenure::Orphaned => {
+                self.actions.cancels.retain(|&(_, cancelled)| cancelled != id);
                 self.release(now, id);
             }
-            Outcome::Cancelled => drop(self.release(now, id)),
-            Outcome::Succeeded => {
-                if let Some(failed) = slot.attempts.last_failure() {
-                    gate.circuit.confirm(failed);
+            Outcome::Succeeded if route.rules.role != Role::Hook => {
+                route.counts.succeeded += 1;
+                if slot.route != slot.home {
+                    self.stats.degraded += 1;
+                } else {
+                    slot.attempts.last_failure().into_iter().for_each(|failed| gate.circuit.confirm(failed));
+                    self.stats.succeeded += 1;
                 }
-                self.stats.succeeded += 1;
                 self.ack(now, id);
             }
             Outcome::Duplicate => {
                 self.stats.duplicates += 1;
                 self.ack(now, id);
             }
-            Outcome::Deferred(delay) | Outcome::Throttled(delay) => {
-                self.stats.deferred += 1;
-                slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
-                self.wait(now, id);
+            Outcome::Skipped => {
+                self.stats.skipped += 1;
+                self.ack(now, id);
             }
-            Outcome::Refused { reason, error } => {
-                let attempts = slot.attempts.spent().saturating_add(1).min(self.rules.retry.attempts);
-                // The dead letter may take long to store, and until then each crash would count against it.
-                if mark != Mark::None {
-                    self.unmark(id);
-                }
-                self.dead_letter(id, Cause { reason, attempts, error });
-            }
-            Outcome::Failed { reason, error, unavailable } => {
-                self.stats.failed += 1;
-                // Repeats of `unavailable` count as one. Dated anew each time, it would outrun slow successes for ever.
-                let repeat =
-                    unavailable && slot.attempts.pending() > 0 && !matches!(previous, Verdict::Refunded { .. });
-                let last_attempt = slot.attempts.spent() >= self.rules.retry.attempts;
-                let dated = slot.attempts.last_failure().filter(|_| repeat && !last_attempt).unwrap_or(ended);
-                slot.attempts.fail(previous, dated, gate.id, unavailable);
-                // A failure in a known outage is refunded before it is stored.
-                slot.attempts.apply(gate.circuit.outages.verdict(ended));
-                // Plain errors past the last attempt are looking for the end of an outage, so back off no further.
-                let step = slot.attempts.step().min(if unavailable { u32::MAX } else { self.rules.retry.attempts });
-                slot.due = now + backoff::delay(&self.rules.retry, step, jitter);
-                if slot.attempts.spent() >= self.rules.retry.attempts && slot.tenure == Tenure::Owned {
-                    self.slots.set_stage(id, Stage::Accused(Box::new(Accusation { reason, error, unavailable, call })));
-                    self.accused.push_back(id);
-                    if mark != Mark::None {
-                        self.unmark(id);
-                    }
-                } else {
-                    self.retry(now, id, error);
-                }
-            }
+            outcome => self.settle_unfinished(now, gate, id, outcome, previous, ended),
         }
         self.end_trial(id);
     }
 
-    /// The broker has confirmed a copy.
-    pub fn stored(&mut self, now: Time, id: Id) {
-        if let Some(&Stage::Storing { dead }) = self.slots.get(id).map(|slot| &slot.stage) {
-            self.stats.dead_lettered += u64::from(dead);
-            self.release(now, id);
+    fn settle_unfinished(&mut self, now: Time, gate: &Gate, id: Id, outcome: Outcome, previous: Verdict, ended: Ended) {
+        let (route_id, is_detour) = (self.slots[id].route, self.slots[id].route != self.slots[id].home);
+        // A fallback that kills the process is found only if the deaths that it causes add up.
+        let is_last = is_detour || self.attempt(id) == self.routes[route_id].max_attempts;
+        let keeps_deaths =
+            is_last && (self.has_fallback_after(route_id) || self.routes[route_id].rules.role == Role::Hook);
+        let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
+        if !keeps_deaths {
+            slot.attempts.survive();
+        }
+        if route.rules.retry.max_age.is_some() {
+            slot.attempts.count_age_from(ended.call);
+        }
+        match outcome {
+            // Another message of its batch was cut off, or may be to blame.
+            Outcome::Cancelled | Outcome::Split { .. } if slot.tenure != Tenure::Owned => drop(self.release(now, id)),
+            Outcome::Cancelled => self.line_up(id, previous != Verdict::Pending),
+            Outcome::Split { .. } => {
+                slot.batch_limit = ended.size.div_ceil(2);
+                if slot.batch_limit == 1 && !is_detour {
+                    slot.attempts.isolate();
+                }
+                let retry = !is_detour && slot.attempts.last_failure().is_some();
+                self.line_up(id, retry);
+            }
+            outcome if is_detour => {
+                if let Outcome::Failed { error, .. } | Outcome::Refused { error, .. } = outcome {
+                    route.counts.failed += 1;
+                    self.actions.notices.push(Notice::DetourFailed {
+                        record: slot.record.clone(),
+                        route: route_id,
+                        error,
+                    });
+                }
+                self.unmark(id, ended.mark);
+                self.pass_on(now, id);
+            }
+            Outcome::Deferred(delay) | Outcome::Throttled(delay) => {
+                self.stats.deferred += 1;
+                slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
+                if self.is_past_its_age(self.slots[id].due, id) {
+                    self.unmark(id, ended.mark);
+                    return self.expire(now, id, None);
+                }
+                self.wait(now, id);
+            }
+            Outcome::Refused { reason, error } if !gate.counts_rejects() => {
+                // The dead letter may take long to store, and until then each crash would count against it.
+                slot.attempts.survive();
+                self.unmark(id, ended.mark);
+                self.give_up(now, id, Cause { reason, attempts: self.attempt(id), error });
+            }
+            Outcome::Refused { reason, error } => {
+                let accusation = Accusation { reason, error, unavailable: false, refused: true, call: ended.call };
+                self.fail(now, gate, id, accusation, previous, ended);
+            }
+            Outcome::Failed { reason, error, unavailable } => {
+                let accusation = Accusation { reason, error, unavailable, refused: false, call: ended.call };
+                self.fail(now, gate, id, accusation, previous, ended);
+            }
+            Outcome::Succeeded | Outcome::Duplicate | Outcome::Skipped => {}
         }
     }
 
-    fn ack(&mut self, now: Time, id: Id) {
+    fn fail(&mut self, now: Time, gate: &Gate, id: Id, accusation: Accusation, previous: Verdict, ended: Ended) {
+        let (slot, unavailable) = (&mut self.slots[id], accusation.unavailable);
+        let route = &mut self.routes[slot.route];
+        let max_attempts = route.max_attempts;
+        route.counts.failed += 1;
+        self.stats.failed += 1;
+        // Repeats of `unavailable` count as one. Dated anew each time, it would outrun slow successes for ever.
+        let repeat = unavailable && slot.attempts.pending() > 0 && !matches!(previous, Verdict::Refunded { .. });
+        let last_attempt = slot.attempts.spent() >= max_attempts;
+        let dated = slot.attempts.last_failure().filter(|_| repeat && !last_attempt).unwrap_or(ended.at);
+        slot.attempts.fail(previous, dated, gate.id, unavailable);
+        // A failure in a known outage is refunded before it is stored.
+        slot.attempts.apply(gate.circuit.outages.verdict(ended.at));
+        // Plain errors past the last attempt are looking for the end of an outage, so back off no further.
+        let step = slot.attempts.step().min(if unavailable { u32::MAX } else { max_attempts });
+        let is_last = slot.attempts.spent() >= max_attempts || (accusation.refused && slot.attempts.pending() > 0);
+        let (is_owned, route_id) = (slot.tenure == Tenure::Owned, slot.route);
+        self.slots[id].due = now + self.backoff(id, step);
+        if is_last && is_owned {
+            self.slots.set_stage(id, Stage::Accused(Box::new(accusation)));
+            self.routes[route_id].accused.push_back(id);
+            self.unmark(id, ended.mark);
+        } else {
+            self.retry(now, id, accusation.error, ended.mark);
+        }
+    }
+
+    pub(super) fn ack(&mut self, now: Time, id: Id) {
         let record = self.release(now, id);
         self.actions.commands.push(Command::Ack(record));
     }
 
-    pub(super) fn dead_letter(&mut self, id: Id, cause: Cause) {
-        self.slots.set_stage(id, Stage::Storing { dead: true });
+    pub(super) fn retry(&mut self, now: Time, id: Id, error: String, mark: Mark) {
         let slot = &self.slots[id];
-        self.actions.notices.push(Notice::DeadLettering { record: slot.record.clone(), cause: cause.clone() });
-        self.actions.commands.push(Command::DeadLetter(
-            id,
-            slot.record.clone(),
-            Letter { cause, destination: None, holds_key: false },
-        ));
-    }
-
-    pub(super) fn retry(&mut self, now: Time, id: Id, error: String) {
-        let slot = &self.slots[id];
-        let (attempt, delay) = (slot.attempts.spent().clamp(1, self.rules.retry.attempts), slot.due.since(now));
+        if self.is_past_its_age(slot.due, id) {
+            self.unmark(id, mark);
+            return self.expire(now, id, Some(error));
+        }
+        let attempt = slot.attempts.spent().clamp(1, self.routes[slot.route].max_attempts);
+        let (record, delay) = (slot.record.clone(), slot.due.since(now));
         self.stats.retried += 1;
-        self.actions.notices.push(Notice::Retrying { record: slot.record.clone(), attempt, delay, error });
+        self.actions.notices.push(Notice::Retrying { record, attempt, delay, error });
         self.wait(now, id);
     }
 
-    /// Puts a message away until it is due.
+    /// Puts a message away until it is due on its own route.
     pub(super) fn wait(&mut self, now: Time, id: Id) {
-        let slot = &self.slots[id];
+        let slot = &mut self.slots[id];
+        slot.go_home();
         let (waiting, tenure) = (Waiting { attempts: slot.attempts, delay: slot.due.since(now) }, slot.tenure);
         if self.rules.waits_in != WaitsIn::Engine {
             self.actions.commands.push(Command::Requeue(id, slot.record.clone(), waiting));
@@ -165,4 +254,17 @@ impl<T: Clone> Engine<T> {
         self.slots.end_recall(id);
         if tenure == Tenure::Owned { self.schedule(now, id) } else { drop(self.release(now, id)) }
     }
+}
+
+/// A batch is one call to the breaker. A request to slow down must be heard, and one success shows that it is up.
+fn weightier(a: Signal, b: Signal) -> Signal {
+    let weight = |signal: &Signal| match *signal {
+        Signal::SlowDown(pause) => (5, pause),
+        Signal::Success => (4, Duration::ZERO),
+        Signal::Unavailable => (3, Duration::ZERO),
+        Signal::Failure => (2, Duration::ZERO),
+        Signal::LoneFailure => (1, Duration::ZERO),
+        Signal::Neutral => (0, Duration::ZERO),
+    };
+    std::cmp::max_by_key(a, b, weight)
 }

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
-use super::slot::{Stage, Stub};
-use super::{Attempts, Engine, Id};
-use crate::Order;
+use super::slot::{Stage, Stub, Tenure};
+use super::{Attempts, Engine, Gates, Id, Placement};
 use crate::adapter::{Command, MAX_DELAY, Parked, Receipt, Ticket, Waiting};
-use crate::downstream::Gate;
+use crate::policy::backoff;
 use crate::policy::outages::Verdict;
 use crate::time::Time;
+use crate::{Jitter, Order};
 
 /// Reading back begins this long before a message is due, and takes those due within twice as long.
 const LEAD: Duration = Duration::from_millis(1500);
@@ -85,10 +85,12 @@ impl<T: Clone> Engine<T> {
         }
     }
 
-    pub fn loaded(&mut self, now: Time, id: Id, record: T, attempts: Attempts) {
-        let Some(is_head) = self.slots.end_load(now, id, record) else { return };
+    pub fn loaded(&mut self, now: Time, id: Id, record: T, attempts: Attempts, placement: Placement) {
+        let Some(is_head) = self.slots.end_load(now, id, record, placement) else { return };
         self.slots[id].attempts = attempts.seen_at(now);
-        if is_head {
+        if let Some(passed) = self.end_draw(id) {
+            self.make_ready(now, id, attempts.last_failure().is_some(), Some(passed));
+        } else if is_head {
             self.schedule(now, id);
         } else {
             self.slots.set_stage(id, Stage::Blocked);
@@ -96,7 +98,7 @@ impl<T: Clone> Engine<T> {
         }
     }
 
-    fn offer_for_parking(&mut self, id: Id) {
+    pub(super) fn offer_for_parking(&mut self, id: Id) {
         if !self.slots[id].is_idle() {
             return;
         }
@@ -131,6 +133,19 @@ impl<T: Clone> Engine<T> {
         }
     }
 
+    /// Stores a runnable or running message and all that follows it. The head comes first, because a broker may
+    /// give back what is stored before what is not.
+    pub(super) fn store_with_followers(&mut self, head: Id) {
+        let slot = &self.slots[head];
+        if slot.tenure == Tenure::Orphaned {
+            return;
+        }
+        if !slot.stored {
+            self.checkpoint(head, Waiting { attempts: slot.attempts, delay: Duration::ZERO });
+        }
+        self.stall(head);
+    }
+
     pub(super) fn store_blocked(&mut self, id: Id) {
         *self.slots.stalled(id) = true;
         if self.slots.get(id).is_some_and(|slot| !slot.stored) {
@@ -154,9 +169,13 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Parks all that can be parked, once messages that cannot run are in the way.
-    pub(super) fn park_idle(&mut self, now: Time, gate: &Gate) {
+    pub(super) fn park_idle(&mut self, now: Time, gates: &Gates<'_>) {
+        if self.parking.candidates.is_empty() && self.parking.undecided.is_empty() {
+            return;
+        }
         // No verdict can come while those that await one keep every other message out.
-        let may_await = !(self.is_hungry() && self.is_full()) || gate.circuit.suspects_outage();
+        let may_await =
+            !(self.is_hungry() && self.is_full()) || gates.iter().any(|gate| gate.circuit.suspects_outage());
         while let Some((_, id)) = self.parking.undecided.pop_front_if(|&mut (until, _)| until <= now || !may_await) {
             self.parking.candidates.push_back(id);
         }
@@ -169,6 +188,7 @@ impl<T: Clone> Engine<T> {
         {
             let Some(slot) = self.slots.get(id).filter(|slot| slot.is_idle()) else { continue };
             let is_head = matches!(slot.stage, Stage::Waiting { .. });
+            let gate = &*gates[self.routes[slot.route].rules.gate];
             let undecided = slot.attempts.pending() > 0 && self.verdict(gate, id) == Verdict::Pending;
             match slot.attempts.last_failure().map(|failed| failed + VERDICT_WAIT) {
                 Some(until) if undecided && may_await && until > now => self.parking.undecided.push_back((until, id)),
@@ -186,14 +206,17 @@ impl<T: Clone> Engine<T> {
     pub(super) fn park(&mut self, id: Id) -> bool {
         let slot = &self.slots[id];
         let Some(ticket) = slot.ticket.filter(|_| self.may_park() && !slot.recalled) else { return false };
-        let is_head = !matches!(slot.stage, Stage::Blocked);
+        let (is_head, is_aside) = (!matches!(slot.stage, Stage::Blocked), matches!(slot.stage, Stage::Aside));
         if is_head {
             self.timers.remove(&(slot.due, id));
             self.end_recall(id);
         }
         self.actions.commands.push(Command::Parked(self.slots.park(id, ticket)));
-        if is_head {
-            self.schedule_parked(id);
+        match self.slots.stub(id) {
+            // Its shelf says when it is read back.
+            Some(stub) if is_aside => stub.is_head = true,
+            _ if is_head => self.schedule_parked(id),
+            _ => {}
         }
         true
     }
@@ -202,15 +225,12 @@ impl<T: Clone> Engine<T> {
     pub(super) fn recall(&mut self, now: Time) {
         let due_within = |parking: &Parking, lead| parking.heads.peek().is_some_and(|head| head.0.0 <= now + lead);
         if due_within(&self.parking, LEAD) {
-            while (self.has_room_to_recall(2) || self.may_overdraw())
+            while self.has_room_for_a_head()
                 && due_within(&self.parking, LEAD * 2)
                 && let Some(Reverse((_, index))) = self.parking.heads.pop()
             {
                 let Some(id) = self.slots.at(index) else { continue };
-                self.load(now, id);
-                if self.slots.usage().held.reaches(self.buffer()) {
-                    self.parking.overdraft = Some(id);
-                }
+                self.load_head(now, id);
             }
         }
         while !self.parking.followers.is_empty()
@@ -224,6 +244,17 @@ impl<T: Clone> Engine<T> {
         if self.slots.len() == 0 && self.parking.heads.capacity() > 0 {
             self.parking = Parking::default();
             self.slots.shrink(self.rules.limits.messages * 2);
+        }
+    }
+
+    pub(super) fn has_room_for_a_head(&self) -> bool {
+        self.has_room_to_recall(2) || self.may_overdraw()
+    }
+
+    pub(super) fn load_head(&mut self, now: Time, id: Id) {
+        self.load(now, id);
+        if self.slots.usage().held.reaches(self.buffer()) {
+            self.parking.overdraft = Some(id);
         }
     }
 
@@ -258,8 +289,20 @@ impl<T: Clone> Engine<T> {
         self.parking.followers.retain(|&Reverse(id)| self.slots.stub(id).is_some());
     }
 
+    /// The wait after a message's `step`th failure.
+    pub(super) fn backoff(&mut self, id: Id, step: u32) -> Duration {
+        let roll = self.jitter();
+        let slot = &mut self.slots[id];
+        let retry = &self.routes[slot.route].rules.retry;
+        let delay = backoff::delay(retry, step, slot.attempts.last_delay(), roll);
+        if retry.jitter == Jitter::Decorrelated {
+            slot.attempts.remember_delay(delay);
+        }
+        delay
+    }
+
     /// A number in `0..1` that moves a delay.
-    pub(super) fn jitter(&mut self) -> f64 {
+    fn jitter(&mut self) -> f64 {
         let (roll, left) = &mut self.parking.roll;
         if *left == 0 || self.slots.parked() < MANY_PARKED {
             (*roll, *left) = (self.random.f64(), JITTER_RUN);

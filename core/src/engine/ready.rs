@@ -3,7 +3,26 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use super::Id;
 
-/// The messages that could start now, and which goes first.
+/// Which message is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pick {
+    /// The oldest retry, or failing that the oldest fresh message.
+    Retry,
+    /// The other way round.
+    Fresh,
+    /// The newest message that never failed is the least like those that did. Failing that, retries take turns.
+    Probe,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    OldestFresh,
+    NewestFresh,
+    Unblocked,
+    Retry,
+}
+
+/// Messages that could start now, and which goes first.
 #[derive(Default)]
 pub(super) struct Ready {
     /// Never called, in order of arrival.
@@ -11,7 +30,6 @@ pub(super) struct Ready {
     /// Never called, and older than some in `fresh` because they waited for their lane.
     unblocked: BinaryHeap<Reverse<Id>>,
     retries: VecDeque<Id>,
-    last_was_retry: bool,
 }
 
 impl Ready {
@@ -25,39 +43,55 @@ impl Ready {
         }
     }
 
-    /// Retries go first, but take at most half of the slots while fresh work waits.
-    pub fn pop(&mut self, running_retries: usize, concurrency: usize) -> Option<(Id, bool)> {
-        let within_share = if concurrency == 1 { !self.last_was_retry } else { running_retries < concurrency / 2 };
-        self.last_was_retry = !self.retries.is_empty() && (within_share || !self.has_fresh());
-        let id = if self.last_was_retry { self.retries.pop_front() } else { self.pop_oldest_fresh() };
-        Some((id?, self.last_was_retry))
-    }
-
-    fn pop_oldest_fresh(&mut self) -> Option<Id> {
+    fn end(&self, pick: Pick) -> End {
         match (self.unblocked.peek(), self.fresh.front()) {
-            (Some(Reverse(unblocked)), Some(fresh)) if fresh < unblocked => self.fresh.pop_front(),
-            (Some(_), _) => self.unblocked.pop().map(|Reverse(id)| id),
-            (None, _) => self.fresh.pop_front(),
+            _ if pick == Pick::Retry && !self.retries.is_empty() => End::Retry,
+            (_, Some(_)) if pick == Pick::Probe => End::NewestFresh,
+            (Some(Reverse(unblocked)), Some(fresh)) if fresh < unblocked => End::OldestFresh,
+            (Some(_), _) => End::Unblocked,
+            (None, Some(_)) => End::OldestFresh,
+            (None, None) => End::Retry,
         }
     }
 
-    /// The newest message that never failed is the least like those that did. Failing that, retries take turns.
-    pub fn pop_probe(&mut self) -> Option<(Id, bool)> {
-        let fresh = self.fresh.pop_back().or_else(|| self.pop_oldest_fresh());
-        fresh.map(|id| (id, false)).or_else(|| self.retries.pop_front().map(|id| (id, true)))
+    pub fn peek(&self, pick: Pick) -> Option<Id> {
+        match self.end(pick) {
+            End::OldestFresh => self.fresh.front().copied(),
+            End::NewestFresh => self.fresh.back().copied(),
+            End::Unblocked => self.unblocked.peek().map(|&Reverse(id)| id),
+            End::Retry => self.retries.front().copied(),
+        }
     }
 
-    pub fn has_fresh(&self) -> bool {
-        !self.fresh.is_empty() || !self.unblocked.is_empty()
+    /// Also says whether it is a retry.
+    pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
+        let end = self.end(pick);
+        let id = match end {
+            End::OldestFresh => self.fresh.pop_front(),
+            End::NewestFresh => self.fresh.pop_back(),
+            End::Unblocked => self.unblocked.pop().map(|Reverse(id)| id),
+            End::Retry => self.retries.pop_front(),
+        };
+        Some((id?, end == End::Retry))
+    }
+
+    pub fn fresh(&self) -> usize {
+        self.fresh.len() + self.unblocked.len()
     }
 
     pub fn len(&self) -> usize {
-        self.fresh.len() + self.unblocked.len() + self.retries.len()
+        self.fresh() + self.retries.len()
     }
 
-    pub fn retain(&mut self, mut keep: impl FnMut(Id) -> bool) {
-        self.fresh.retain(|&id| keep(id));
-        self.unblocked.retain(|&Reverse(id)| keep(id));
-        self.retries.retain(|&id| keep(id));
+    /// Moves those that `goes` names to `taken`. It is asked about the most urgent first.
+    pub fn extract(&mut self, taken: &mut Vec<Id>, mut goes: impl FnMut(Id) -> bool) {
+        let mut stays = |id| {
+            let goes = goes(id);
+            taken.extend(goes.then_some(id));
+            !goes
+        };
+        self.unblocked.retain(|&Reverse(id)| stays(id));
+        self.fresh.retain(|&id| stays(id));
+        self.retries.retain(|&id| stays(id));
     }
 }

@@ -1,8 +1,12 @@
 //! What the engine knows of one message.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::tenants::TenantId;
 use super::weight::Weight;
-use super::{Attempts, Id};
-use crate::adapter::{Reason, Ticket};
+use super::{Attempts, Id, Placement, RouteId};
+use crate::adapter::{Cause, Reason, Ticket};
 use crate::time::Time;
 
 /// A message that is in memory.
@@ -12,7 +16,16 @@ pub(super) struct Slot<T> {
     pub arrived: Time,
     pub due: Time,
     pub attempts: Attempts,
-    pub timeout: std::time::Duration,
+    /// The route that it belongs to, and the one where it is now.
+    pub home: RouteId,
+    pub route: RouteId,
+    pub tenant: TenantId,
+    /// Why its own route has given up on it.
+    pub cause: Option<Arc<Cause>>,
+    /// The largest batch that it may join, since a larger one failed.
+    pub batch_limit: u32,
+    /// It comes from a side queue, so there is no point in setting it aside.
+    pub returned: bool,
     pub tenure: Tenure,
     /// The adapter has been asked to store it, or read it from storage.
     pub stored: bool,
@@ -51,10 +64,17 @@ pub(super) enum Stage {
         long: bool,
     },
     Ready,
+    /// Runnable, but on a shelf.
+    Aside,
+    /// It is a dead letter that holds its key.
+    Holding,
     Running {
         call: Time,
         retry: bool,
         mark: Mark,
+        /// How many messages share the call.
+        size: u32,
+        timeout: Duration,
     },
     /// Its last attempt failed, and the verdict is awaited.
     Accused(Box<Accusation>),
@@ -77,6 +97,8 @@ pub(super) struct Accusation {
     pub reason: Reason,
     pub error: String,
     pub unavailable: bool,
+    /// The handler said that it can never succeed.
+    pub refused: bool,
     /// When the call began. One that hangs may fail after the outage that it met has ended.
     pub call: Time,
 }
@@ -93,14 +115,19 @@ pub(super) enum Tenure {
 impl<T> Slot<T> {
     /// Whether nothing is in progress for it.
     pub fn is_at_rest(&self) -> bool {
-        matches!(self.stage, Stage::Blocked | Stage::Waiting { .. } | Stage::Ready)
+        matches!(self.stage, Stage::Blocked | Stage::Waiting { .. } | Stage::Ready | Stage::Aside | Stage::Holding)
     }
 
     pub fn is_idle(&self) -> bool {
-        matches!(self.stage, Stage::Blocked | Stage::Waiting { long: true }) && !self.recalled
+        matches!(self.stage, Stage::Blocked | Stage::Waiting { long: true } | Stage::Aside) && !self.recalled
     }
 
-    pub fn new(id: Id, record: T, size: usize, now: Time) -> Self {
+    /// Ends any detour.
+    pub fn go_home(&mut self) {
+        (self.route, self.cause, self.batch_limit) = (self.home, None, u32::MAX);
+    }
+
+    pub fn new(id: Id, record: T, size: usize, now: Time, Placement { route, tenant }: Placement) -> Self {
         let (attempts, tenure, stage) = (Attempts::default(), Tenure::Owned, Stage::Moving);
         let (stored, stalled, recalled) = (false, false, false);
         Self {
@@ -109,7 +136,12 @@ impl<T> Slot<T> {
             arrived: now,
             due: now,
             attempts,
-            timeout: std::time::Duration::ZERO,
+            home: route,
+            route,
+            tenant,
+            cause: None,
+            batch_limit: u32::MAX,
+            returned: false,
             tenure,
             stored,
             stalled,

@@ -3,10 +3,10 @@ use std::ops::{Index, IndexMut};
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::Id;
 use super::lanes::Lanes;
 use super::slot::{Slot, Stage, Stub};
 use super::weight::Weight;
+use super::{Id, Placement};
 use crate::adapter::{Epoch, Lane, Ticket};
 use crate::time::Time;
 
@@ -74,9 +74,17 @@ impl<T> Slots<T> {
     }
 
     /// Returns its id, and that of the message before it in its lane.
-    pub fn push(&mut self, now: Time, lane: Option<Lane>, epoch: Epoch, record: T, size: usize) -> (Id, Option<Id>) {
+    pub fn push(
+        &mut self,
+        now: Time,
+        lane: Option<Lane>,
+        epoch: Epoch,
+        record: T,
+        size: usize,
+        placement: Placement,
+    ) -> (Id, Option<Id>) {
         let (id, before) = self.lanes.push(lane, epoch, Message::Held(self.held.vacant_key()));
-        self.held.insert(Slot::new(id, record, size, now));
+        self.held.insert(Slot::new(id, record, size, now, placement));
         self.usage.held += Weight::of_one(size);
         (id, before)
     }
@@ -154,10 +162,10 @@ impl<T> Slots<T> {
     }
 
     /// Takes a body back, if it is awaited. Says whether it is the head of its lane.
-    pub fn end_load(&mut self, now: Time, id: Id, record: T) -> Option<bool> {
+    pub fn end_load(&mut self, now: Time, id: Id, record: T, placement: Placement) -> Option<bool> {
         let stub = self.stub(id).filter(|stub| stub.loading)?;
         let Stub { ticket, due, size, stalled, is_head, wanted, .. } = *stub;
-        let slot = Slot::new(id, record, size as usize, now);
+        let slot = Slot::new(id, record, size as usize, now, placement);
         let slot = Slot { due, stored: true, stalled, ticket: Some(ticket), recalled: wanted || is_head, ..slot };
         if !slot.recalled {
             self.usage.recalled -= Weight::of_one(slot.size);
@@ -191,6 +199,15 @@ impl<T> Slots<T> {
             Message::Held(key) => &mut self.held[*key].stalled,
             Message::Parked(stub) => &mut stub.stalled,
         }
+    }
+
+    /// Whether it is still known, in memory or parked.
+    pub fn contains(&self, id: Id) -> bool {
+        self.lanes.contains(id)
+    }
+
+    pub fn has_lane(&self, id: Id) -> bool {
+        self.lanes.has_lane(id)
     }
 
     /// The message that is now at the index of an id.

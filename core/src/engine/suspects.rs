@@ -7,10 +7,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::slot::{Mark, Stage};
-use super::{Engine, Id};
-use crate::BreakerState;
+use super::{Engine, Gates, Id};
 use crate::adapter::{Cause, Command, Reason, Waiting};
-use crate::downstream::Gate;
 use crate::policy::breaker::Admits;
 use crate::time::Time;
 
@@ -69,9 +67,10 @@ impl<T: Clone> Engine<T> {
         }
     }
 
-    pub(super) fn review_probation(&mut self, now: Time, gate: &Gate) {
+    pub(super) fn review_probation(&mut self, now: Time, gates: &Gates<'_>) {
         let Some(end) = self.suspects.probation_ends else { return };
-        if gate.circuit.state() != BreakerState::Closed || self.claim(gate).wants_to_run_alone {
+        if !self.routes[..self.main_routes].iter().any(|route| route.is_flowing) || self.claim(gates).wants_to_run_alone
+        {
             self.suspects.probation_ends = Some(now + PROBATION + self.rules.timeout);
         } else if end <= now {
             (self.suspects.probation_ends, self.suspects.marks_calls) = (None, false);
@@ -80,32 +79,40 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Takes a message that is due, and was running at a crash.
-    pub(super) fn suspect(&mut self, id: Id) {
+    pub(super) fn suspect(&mut self, now: Time, id: Id) {
+        self.slots.set_stage(id, Stage::Ready);
         let attempts = self.slots[id].attempts;
         if attempts.deaths() < GUILTY_AFTER_DEATHS {
             return self.suspects.ready.push_back(id);
         }
         let error = "the process died each time that this message ran, twice with nothing else running".to_owned();
         let attempts = attempts.spent().saturating_add(attempts.deaths().into());
-        self.dead_letter(id, Cause { reason: Reason::Crash, attempts, error });
+        self.give_up(now, id, Cause { reason: Reason::Crash, attempts, error });
     }
 
-    pub(super) fn claim(&self, gate: &Gate) -> Claim {
-        let could_start = !self.suspects.ready.is_empty() && gate.circuit.admits() != Admits::Nothing;
+    /// The position of the first suspect whose downstream takes calls.
+    fn next_suspect(&self, gates: &Gates<'_>) -> Option<usize> {
+        let gate = |id: Id| &gates[self.routes[self.slots[id].route].rules.gate];
+        self.suspects.ready.iter().position(|&id| gate(id).circuit.admits() != Admits::Nothing)
+    }
+
+    pub(super) fn claim(&self, gates: &Gates<'_>) -> Claim {
+        let could_start = self.next_suspect(gates).is_some();
         Claim { wants_to_run_alone: could_start || self.suspects.trial.is_some(), is_quiet: self.stats.running == 0 }
     }
 
-    pub(super) fn admit_suspect(&mut self, now: Time, gate: &mut Gate) {
-        if self.suspects.trial.is_some() || self.stats.running > 0 {
-            return gate.leave_line(self.rules.member);
-        }
-        if gate.share(self.rules.member) > 0
-            && gate.pass_rate(now)
-            && let Some(id) = self.suspects.ready.pop_front()
-        {
-            gate.leave_line(self.rules.member);
+    pub(super) fn admit_suspect(&mut self, now: Time, gates: &mut Gates<'_>) {
+        let is_quiet = self.suspects.trial.is_none() && self.stats.running == 0;
+        let Some(position) = self.next_suspect(gates).filter(|_| is_quiet) else { return };
+        let id = self.suspects.ready[position];
+        let route = &mut self.routes[self.slots[id].route];
+        let gate = &mut *gates[route.rules.gate];
+        if gate.share(route.rules.member) > 0 && gate.pass_rate(now) {
+            gate.leave_line(route.rules.member);
+            route.line.turns().into_iter().for_each(|turns| turns.count_start(self.slots[id].tenant));
+            self.suspects.ready.remove(position);
             self.suspects.trial = Some(Trial::Running(id));
-            self.start(now, gate, id, true);
+            self.start(now, gate, id, &[], true);
         }
     }
 
@@ -114,14 +121,16 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Stores the message without its mark, where nothing else will.
-    pub(super) fn unmark(&mut self, id: Id) {
-        self.checkpoint(id, Waiting { attempts: self.slots[id].attempts, delay: Duration::ZERO });
+    pub(super) fn unmark(&mut self, id: Id, mark: Mark) {
+        if mark != Mark::None {
+            self.checkpoint(id, Waiting { attempts: self.slots[id].attempts, delay: Duration::ZERO });
+        }
     }
 
     pub(super) fn begin_marked_call(&mut self, id: Id) {
-        if let Stage::Running { mark: mark @ Mark::Pending, .. } = &mut self.slots[id].stage {
+        if let Stage::Running { mark: ref mut mark @ Mark::Pending, timeout, .. } = self.slots[id].stage {
             *mark = Mark::Stored;
-            self.submit(id);
+            self.submit(id, &[], timeout);
         }
     }
 

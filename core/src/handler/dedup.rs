@@ -1,9 +1,14 @@
+use std::future::Future;
 use std::time::Duration;
 
-use super::{Guard, Handler, Watch};
+use futures_util::FutureExt;
+use tokio::time::Instant;
+
+use super::guard::{Guard, Watch};
 use crate::adapter::Reason;
-use crate::dedup::{Claim, Key};
+use crate::dedup::{self, Key};
 use crate::engine::Outcome;
+use crate::failure::Kind;
 use crate::{Dedup, Failure, Message};
 
 /// How long a duplicate waits before it asks again about an original that is in progress.
@@ -12,54 +17,62 @@ const BUSY_WAIT: Duration = Duration::from_millis(250);
 const LEASE_MARGIN: Duration = Duration::from_secs(5);
 const COMPLETE_RETRY: Duration = Duration::from_secs(1);
 
-/// Calls the handler unless the message's id has succeeded before.
-pub(crate) async fn call_once(
-    dedup: &Dedup,
-    consumer: &str,
-    guard: &mut Guard,
-    watch: &mut impl Watch,
-    handler: impl Handler,
-    message: Message,
-) -> Result<(), Outcome> {
-    let Some(id) = guard.run(watch, async { Ok((dedup.identify)(&message)) }).await?.filter(|id| !id.is_empty()) else {
-        return guard.run(watch, async { handler.call(message).await }).await;
-    };
-    let (key, store) = (Key { consumer, id: &id }, &dedup.store);
-    let lease = guard.timeout + LEASE_MARGIN;
-    let claim = guard.run(watch, async { store.claim(key, lease).await.map_err(store_down) }).await;
-    let token = match claim.map_err(blame_store)? {
-        Claim::Granted(token) => token,
-        Claim::Done => return Err(Outcome::Duplicate),
-        Claim::Busy => return Err(Outcome::Deferred(BUSY_WAIT)),
-    };
-    if let Err(outcome) = guard.run(watch, async { handler.call(message).await }).await {
-        // A claim that cannot be released ends with its lease.
-        let _ = guard.run(watch, async { store.release(key, token).await.map_err(store_down) }).await;
-        return Err(outcome);
+/// A message's id, while it is held.
+pub(super) struct Claim<'a> {
+    dedup: &'a Dedup,
+    consumer: &'a str,
+    id: Vec<u8>,
+    token: u64,
+}
+
+impl<'a> Claim<'a> {
+    /// Gives `None` for a message that has no id, and fails if the handler must not run now.
+    pub async fn take(
+        dedup: &'a Dedup,
+        consumer: &'a str,
+        message: &Message,
+        timeout: Duration,
+    ) -> Result<Option<Self>, Failure> {
+        let Some(id) = (dedup.identify)(message).filter(|id| !id.is_empty()) else { return Ok(None) };
+        match dedup.store.claim(Key { consumer, id: &id }, timeout + LEASE_MARGIN).await {
+            Ok(dedup::Claim::Granted(token)) => Ok(Some(Self { dedup, consumer, id, token })),
+            Ok(dedup::Claim::Done) => Err(Failure(Kind::Duplicate)),
+            Ok(dedup::Claim::Busy) => Err(Failure::retry_after(BUSY_WAIT)),
+            Err(error) => Err(Failure::unavailable(format!("the dedup store failed: {error}"))),
+        }
     }
-    let mark = async {
-        while store.complete(key, token, dedup.ttl).await.is_err() {
+
+    pub async fn end(self, succeeded: bool) {
+        let Self { dedup: Dedup { store, ttl, .. }, consumer, id, token } = self;
+        let key = Key { consumer, id: &id };
+        if !succeeded {
+            // A claim that cannot be released ends with its lease.
+            return drop(store.release(key, token).await);
+        }
+        while store.complete(key, token, *ttl).await.is_err() {
             tokio::time::sleep(COMPLETE_RETRY).await;
         }
-        Ok(())
-    };
-    // The effect has happened, so a retry would only make the duplicate that the mark is there to prevent.
-    if guard.run(watch, mark).await.is_err() {
-        tracing::warn!(consumer, "the dedup store did not record a success, so a duplicate of it would run");
     }
-    Ok(())
+}
+
+/// The outcome stands even if this fails: a retry would only make the duplicate that a mark is there to prevent.
+pub(super) async fn end_claims(guard: &mut Guard, watch: &mut impl Watch, consumer: &str, ending: impl Future) {
+    let deadline = Instant::now() + watch.timeout();
+    let ended = guard.run(watch, deadline, ending.map(Ok)).await;
+    if ended.is_err() {
+        tracing::warn!(
+            consumer,
+            "the dedup store did not record a call's end; were it a success, a duplicate would run"
+        );
+    }
 }
 
 /// A store that does not answer is as unavailable as one that refuses.
-fn blame_store(outcome: Outcome) -> Outcome {
+pub(super) fn blame_store(outcome: Outcome) -> Outcome {
     match outcome {
         Outcome::Failed { reason: reason @ Reason::Timeout, error, .. } => {
             Outcome::Failed { reason, error: format!("the dedup store failed: {error}"), unavailable: true }
         }
         outcome => outcome,
     }
-}
-
-fn store_down(error: crate::dedup::StoreError) -> Failure {
-    Failure::unavailable(format!("the dedup store failed: {error}"))
 }

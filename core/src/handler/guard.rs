@@ -9,10 +9,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::time::{Instant, Sleep};
 
-use crate::Failure;
 use crate::adapter::Reason;
 use crate::engine::Outcome;
 use crate::failure::Kind;
+use crate::settings::Classifier;
+use crate::{ErrorClass, Failure};
 
 const MAX_ERROR_BYTES: usize = 1024;
 
@@ -20,23 +21,27 @@ const MAX_ERROR_BYTES: usize = 1024;
 pub(crate) trait Watch: Send {
     /// Called each time the call has to wait. Returns false if it has been cancelled.
     fn may_wait(&mut self) -> bool;
+
+    /// How long the call was given.
+    fn timeout(&self) -> Duration;
 }
 
 /// Runs the user's code so that it cannot panic, hang or outstay its epoch. One timer serves all of a worker's calls.
 pub(crate) struct Guard {
-    pub timeout: Duration,
+    pub classifier: Option<Classifier>,
     timer: Pin<Box<Sleep>>,
 }
 
 impl Guard {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, timer: Box::pin(tokio::time::sleep(timeout)) }
+    pub fn new(classifier: Option<Classifier>) -> Self {
+        Self { classifier, timer: Box::pin(tokio::time::sleep(Duration::ZERO)) }
     }
 
     /// Returns the work's value, or the outcome that its failure amounts to.
     pub async fn run<T>(
         &mut self,
         watch: &mut impl Watch,
+        deadline: Instant,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Outcome> {
         let guarded = async {
@@ -44,17 +49,17 @@ impl Guard {
             let mut timing = false;
             poll_fn(|cx| {
                 if let Poll::Ready(result) = work.as_mut().poll(cx) {
-                    return Poll::Ready(result.map_err(outcome_of));
+                    return Poll::Ready(result.map_err(|failure| outcome_of(failure, self.classifier.as_ref())));
                 }
                 if !watch.may_wait() {
                     return Poll::Ready(Err(Outcome::Cancelled));
                 }
                 if !std::mem::replace(&mut timing, true) {
-                    self.timer.as_mut().reset(Instant::now() + self.timeout);
+                    self.timer.as_mut().reset(deadline);
                 }
                 // Work that never stops being busy uses up the task's budget, which would starve the timer.
                 pin!(tokio::task::coop::unconstrained(self.timer.as_mut())).poll(cx).map(|()| {
-                    Err(failed(Reason::Timeout, format_args!("no result within the timeout of {:?}", self.timeout)))
+                    Err(failed(Reason::Timeout, format_args!("no result within the timeout of {:?}", watch.timeout())))
                 })
             })
             .await
@@ -63,7 +68,15 @@ impl Guard {
     }
 }
 
-fn outcome_of(failure: Failure) -> Outcome {
+pub(super) fn outcome_of(failure: Failure, classifier: Option<&Classifier>) -> Outcome {
+    let failure = Failure(match (failure.0, classifier) {
+        (Kind::Error(error), Some(Classifier(classify))) => match classify(&*error) {
+            ErrorClass::Retry => Kind::Error(error),
+            ErrorClass::Unavailable => Kind::Unavailable(error),
+            ErrorClass::Reject => Kind::Rejected(error),
+        },
+        (kind, _) => kind,
+    });
     match failure.0 {
         Kind::RetryAfter(delay) => Outcome::Deferred(delay),
         Kind::SlowDown(pause) => Outcome::Throttled(pause),
@@ -73,6 +86,9 @@ fn outcome_of(failure: Failure) -> Outcome {
         }
         Kind::Rejected(_) => Outcome::Refused { reason: Reason::Rejected, error: one_line(failure) },
         Kind::Malformed(_) => Outcome::Refused { reason: Reason::Malformed, error: one_line(failure) },
+        Kind::Unrouted(_) => Outcome::Refused { reason: Reason::Unrouted, error: one_line(failure) },
+        Kind::Skipped => Outcome::Skipped,
+        Kind::Duplicate => Outcome::Duplicate,
     }
 }
 

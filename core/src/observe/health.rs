@@ -24,7 +24,7 @@ impl Health {
     /// Something is wrong with `subject`. Say what, and the remedy.
     pub fn problem(&self, subject: &'static str, problem: impl Into<String>) {
         let problem = problem.into();
-        let previous = self.monitor.0.lock().problems.insert(subject, problem.clone());
+        let previous = self.monitor.lock().problems.insert(subject, problem.clone());
         if previous.as_ref() != Some(&problem) {
             tracing::warn!(consumer = &*self.consumer, subject, "{problem}");
         }
@@ -32,7 +32,7 @@ impl Health {
 
     /// All is well with `subject`.
     pub fn resolved(&self, subject: &'static str) {
-        let previous = self.monitor.0.lock().problems.remove(subject);
+        let previous = self.monitor.lock().problems.remove(subject);
         if previous.is_some() {
             tracing::info!(consumer = &*self.consumer, subject, "working again");
         }

@@ -13,6 +13,7 @@ const WINDOW: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Log {
     retries: Allowance,
+    detours: Allowance,
     dead_letters: Allowance,
 }
 
@@ -42,11 +43,15 @@ macro_rules! warn_or_debug {
 }
 
 impl Log {
-    pub fn notice(&mut self, now: Time, consumer: &str, notice: Notice<Arc<impl Record>>) {
+    pub fn notice(&mut self, now: Time, consumer: &str, routes: &[Arc<str>], notice: Notice<Arc<impl Record>>) {
         match notice {
             Notice::Retrying { record, attempt, delay, error } => warn_or_debug!(
                 self.retries.take(now, consumer, "retries"),
                 consumer, origin = %record.origin(), attempt, error, delay_ms = delay.as_millis(), "the call failed, and will be retried"
+            ),
+            Notice::DetourFailed { record, route, error } => warn_or_debug!(
+                self.detours.take(now, consumer, "failures of fallbacks and hooks"),
+                consumer, origin = %record.origin(), error, "{} failed", routes[route]
             ),
             Notice::DeadLettering { record, cause } => warn_or_debug!(
                 self.dead_letters.take(now, consumer, "dead letters"),
@@ -58,6 +63,7 @@ impl Log {
                 crashes,
                 "the last owners of this work died; calls are slower for a while, to find any message that kills the process"
             ),
+            Notice::Called { .. } | Notice::DeadLettered { .. } => {}
             Notice::CutOff { calls } => {
                 tracing::warn!(consumer, calls, "cut off calls in progress; their messages will run again");
             }

@@ -1,7 +1,5 @@
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
 /// Counts since a consumer started, and what it holds now.
@@ -12,6 +10,10 @@ pub struct Stats {
     pub received: u64,
     /// Messages whose handler succeeded.
     pub succeeded: u64,
+    /// Messages that a fallback finished. They are not among those that succeeded.
+    pub degraded: u64,
+    /// Messages let go because no route takes them.
+    pub skipped: u64,
     /// Messages dropped because their id had already succeeded.
     pub duplicates: u64,
     /// Dead letters that the broker confirmed.
@@ -20,7 +22,7 @@ pub struct Stats {
     pub failed: u64,
     /// Retries scheduled after such a failure.
     pub retried: u64,
-    /// Calls put off by `retry_after`, or behind a duplicate in progress.
+    /// Calls put off by `retry_after` or `slow_down`, or behind a duplicate in progress.
     pub deferred: u64,
     /// Calls and copies abandoned by a stop, a rebalance or a lost connection. Their messages run again.
     pub cut_off: u64,
@@ -34,6 +36,11 @@ pub struct Stats {
     pub buffered_bytes: usize,
     /// Messages whose body is only in the retry topic.
     pub parked: usize,
+    /// Runnable messages that wait for a route or tenant that is behind, or for the retry budget. Those that wait in a
+    /// RabbitMQ queue are not counted.
+    pub set_aside: usize,
+    /// Dead letters that hold their keys.
+    pub held_keys: usize,
 }
 
 /// The state of a circuit breaker.
@@ -71,34 +78,32 @@ pub enum Phase {
 pub struct Status {
     /// Where it is in its life.
     pub phase: Phase,
-    /// Its downstream's breaker.
+    /// Its downstream's breaker. With routes, the first of theirs that is not closed.
     pub breaker: BreakerState,
     /// What is wrong on the broker's side, by subject. Empty when all is well.
     pub problems: BTreeMap<&'static str, String>,
     /// Its counts.
     pub stats: Stats,
+    /// Each of its handlers.
+    pub routes: Vec<RouteStatus>,
 }
 
-/// Reads a consumer's status from anywhere.
-#[derive(Clone, Debug, Default)]
-pub struct Monitor(pub(super) Arc<Mutex<Status>>);
-
-impl Monitor {
-    /// The status now.
-    pub fn status(&self) -> Status {
-        self.0.lock().clone()
-    }
-
-    pub(crate) fn update(&self, stats: Stats, breaker: BreakerState) {
-        let mut status = self.0.lock();
-        (status.stats, status.breaker) = (stats, breaker);
-    }
-
-    /// Moves on to a later phase, and says whether it did.
-    pub(crate) fn enter(&self, phase: Phase) -> bool {
-        let mut status = self.0.lock();
-        let later = phase > status.phase;
-        status.phase = status.phase.max(phase);
-        later
-    }
+/// A snapshot of one handler: a route, the consumer's own, or a fallback.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct RouteStatus {
+    /// Its name. The consumer's own handler has the consumer's.
+    pub name: String,
+    /// The name of its downstream.
+    pub downstream: String,
+    /// That downstream's breaker.
+    pub breaker: BreakerState,
+    /// Messages that it finished.
+    pub succeeded: u64,
+    /// Messages that it failed, once for each call.
+    pub failed: u64,
+    /// Calls running now.
+    pub running: usize,
+    /// Its share of [`Stats::set_aside`].
+    pub set_aside: usize,
 }

@@ -5,9 +5,10 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use super::{driver, shutdown_signal};
+use super::run::{self, Handles};
+use super::{Control, shutdown_signal};
 use crate::adapter::Source;
-use crate::handler::Handler;
+use crate::consumer::Rest;
 use crate::{Consumer, Error, Monitor, Phase, Stats};
 
 /// A consumer that is ready to run.
@@ -18,18 +19,31 @@ pub struct Runner {
     driver: BoxFuture<'static, Result<Stats, Error>>,
     stop: oneshot::Sender<()>,
     monitor: Monitor,
+    control: Control,
+    checked: Result<(), Error>,
 }
 
 impl Runner {
-    pub(crate) fn new(consumer: Consumer<impl Source>, handler: impl Handler) -> Self {
-        let (stop, stopped) = oneshot::channel();
-        let monitor = Monitor::default();
-        Self { driver: Box::pin(driver::run(consumer, handler, monitor.clone(), stopped)), stop, monitor }
+    pub(crate) fn new(consumer: Consumer<impl Source>, rest: Rest) -> Self {
+        let ((stop, stopped), monitor, control) = (oneshot::channel(), Monitor::default(), Control::default());
+        let handles = Handles { monitor: monitor.clone(), control: control.clone(), stop: stopped };
+        let checked = consumer.check(&rest).map(drop);
+        Self { driver: Box::pin(run::run(consumer, rest, handles)), stop, monitor, control, checked }
     }
 
-    /// A handle for reading the consumer's status while it runs.
+    /// Whether the settings pass the checks that running begins with, and which need no network.
+    pub fn validate(&self) -> Result<(), Error> {
+        self.checked.clone()
+    }
+
+    /// A handle for reading the consumer's status and events while it runs.
     pub fn monitor(&self) -> Monitor {
         self.monitor.clone()
+    }
+
+    /// A handle for releasing held keys and changing the tenants' limits while it runs.
+    pub fn control(&self) -> Control {
+        self.control.clone()
     }
 
     /// Runs until SIGTERM or Ctrl-C, then stops gracefully. See [`shutdown_signal`].
@@ -53,7 +67,7 @@ impl Runner {
             }
         };
         self.monitor.enter(Phase::Stopped);
-        driver::joined(ended)
+        run::joined(ended)
     }
 }
 

@@ -1,18 +1,28 @@
 //! Plain values that builders set and config files fill.
 
+mod batch;
 mod breaker;
 mod buffer;
+mod dead_letters;
+mod jitter;
 mod order;
 mod retry;
+mod tenants;
 
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub use batch::Batch;
 pub use breaker::Breaker;
 pub use buffer::Buffer;
+pub use dead_letters::DeadLetters;
+pub use jitter::Jitter;
 pub use order::Order;
-pub use retry::Retry;
+pub(crate) use retry::{BudgetSettings, Classifier, Growth};
+pub use retry::{ErrorClass, Retry};
+pub(crate) use tenants::TenantLimits;
+pub use tenants::Tenants;
 
 use crate::Error;
 use crate::adapter::MAX_DELAY;
@@ -31,12 +41,19 @@ pub(crate) fn check_duration(key: &str, value: Duration) -> Result<(), Error> {
     Err(Error::setting(key, format!("is {}; use a duration from 1ms to 30days", humantime::format_duration(value))))
 }
 
+pub(crate) fn check_name(key: &str, name: &str) -> Result<(), Error> {
+    if name.is_empty() || name.len() > 200 || name.contains(char::is_control) {
+        return Err(Error::setting(key, "must be 1 to 200 bytes of printable text, such as \"billing\""));
+    }
+    Ok(())
+}
+
 /// A cap that was left out grows to fit the first wait; one that was given must not be below it.
 fn check_cap(key: &str, cap: Option<Duration>, first: Duration) -> Result<(), Error> {
     let Some(cap) = cap else { return Ok(()) };
     if cap < first {
         let first = humantime::format_duration(first);
-        return Err(Error::setting(key, format!("is shorter than the first wait; use {first} or more")));
+        return Err(Error::setting(key, format!("is shorter than a wait that it caps; use {first} or more")));
     }
     check_duration(key, cap)
 }

@@ -24,6 +24,7 @@ pub(super) struct State {
     pub messages: BTreeMap<i64, Stored>,
     pub dead_letters: Vec<DeadLetter>,
     pub published: i64,
+    pub set_aside: u64,
     pub epochs: Epoch,
     /// How many consumers in a row will have died, if the current one does.
     pub crashes: u32,
@@ -35,6 +36,8 @@ pub(super) struct Stored {
     pub record: Arc<MemoryRecord>,
     /// Its attempts and due time, once it has waited.
     pub waiting: Option<(Attempts, Instant)>,
+    /// The side queue that it is in, and its place there.
+    pub aside: Option<(usize, u64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +75,10 @@ impl MemoryBroker {
         self.state.send_modify(|state| {
             let offset = state.published;
             state.published += 1;
-            state.messages.insert(offset, Stored { record: Arc::new(MemoryRecord { message, offset }), waiting: None });
+            state.messages.insert(
+                offset,
+                Stored { record: Arc::new(MemoryRecord { message, offset }), waiting: None, aside: None },
+            );
         });
     }
 
@@ -113,7 +119,7 @@ impl Source for MemoryBroker {
 
 impl Record for MemoryRecord {
     fn payload(&self) -> Option<&[u8]> {
-        Some(&self.message.payload)
+        (!self.message.is_tombstone).then_some(&self.message.payload)
     }
 
     fn key(&self) -> Option<&[u8]> {
@@ -129,7 +135,7 @@ impl Record for MemoryRecord {
     }
 
     fn size(&self) -> usize {
-        let TestMessage { key, payload, headers } = &self.message;
+        let TestMessage { key, payload, headers, .. } = &self.message;
         let headers: usize = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
         key.as_ref().map_or(0, Vec::len) + payload.len() + headers
     }

@@ -138,8 +138,8 @@ pub fn on_time(evidence: &Evidence, delay: impl Fn(&Call) -> Range<Duration>) ->
 
 /// The range of delays that `retry` allows after a call, for [`on_time`].
 pub fn backoff(retry: &Retry, call: &Call) -> Range<Duration> {
-    let delay = |roll| crate::policy::backoff::delay(retry, call.attempt, roll);
-    delay(0.0)..delay(1.0)
+    let delay = |last, roll| crate::policy::backoff::delay(retry, call.attempt, last, roll);
+    delay(Duration::ZERO, 0.0)..delay(retry.cap(), 1.0)
 }
 
 /// No finished message ran again, and no message was charged for more calls than had failed.

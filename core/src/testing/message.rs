@@ -12,12 +12,19 @@ pub struct TestMessage {
     pub payload: Vec<u8>,
     /// The headers, by name and value.
     pub headers: Vec<(String, Vec<u8>)>,
+    /// Whether its value is null, as a Kafka tombstone's is.
+    pub is_tombstone: bool,
 }
 
 impl TestMessage {
     /// A message with this payload, and no key or headers.
     pub fn new(payload: impl Into<Vec<u8>>) -> Self {
         Self { payload: payload.into(), ..Self::default() }
+    }
+
+    /// A Kafka tombstone for this key.
+    pub fn tombstone(key: impl Into<Vec<u8>>) -> Self {
+        Self { is_tombstone: true, ..Self::default() }.key(key)
     }
 
     /// Sets the key.
@@ -48,6 +55,7 @@ impl<T> From<&Message<T>> for TestMessage {
             key: message.key().map(<[u8]>::to_vec),
             payload: message.payload().to_vec(),
             headers: message.headers().into_iter().map(owned).collect(),
+            is_tombstone: message.is_tombstone(),
         }
     }
 }
@@ -63,4 +71,6 @@ pub struct DeadLetter {
     pub attempts: u32,
     /// The last error.
     pub error: String,
+    /// The topic or queue that its reason sent it to, in place of the usual one.
+    pub destination: Option<String>,
 }

@@ -8,6 +8,7 @@ pub mod guarantees;
 mod history;
 mod message;
 mod session;
+mod side_queues;
 
 pub use broker::MemoryBroker;
 pub use history::{Call, CallInProgress, History};

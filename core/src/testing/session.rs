@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::DeadLetter;
 use super::broker::{Interruption, MemoryRecord, State, Stored};
+use super::side_queues::SideQueues;
 use crate::Order;
 use crate::adapter::{
     Cause, Command, Delivery, Epoch, Event, Flow, Lane, Letter, Link, Parked, Record, Waiting, WaitsIn,
@@ -31,6 +32,7 @@ struct Session {
     next_offset: i64,
     /// Requeued messages, by due time and offset.
     delayed: BTreeSet<(Instant, i64)>,
+    side_queues: SideQueues,
     events: Vec<Event<Arc<MemoryRecord>>>,
     closed: bool,
 }
@@ -47,6 +49,7 @@ pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: 
         revoking: false,
         next_offset: 0,
         delayed: BTreeSet::new(),
+        side_queues: SideQueues::new(link.limits),
         events: Vec::new(),
         closed: false,
     };
@@ -88,8 +91,9 @@ impl Session {
     fn begin_epoch(&mut self, state: &mut State) {
         state.epochs += 1;
         (self.epoch, self.revoking, self.next_offset) = (state.epochs, false, 0);
-        let waiting = state.messages.iter().filter_map(|(&offset, stored)| Some((stored.waiting?.1, offset)));
-        self.delayed = waiting.filter(|_| self.requeues).collect();
+        let delayed = state.messages.iter().filter(|(_, stored)| self.requeues && stored.aside.is_none());
+        self.delayed = delayed.filter_map(|(&offset, stored)| Some((stored.waiting?.1, offset))).collect();
+        self.side_queues.begin_epoch(state);
     }
 
     fn interrupt(&mut self, state: &mut State) {
@@ -108,9 +112,15 @@ impl Session {
     }
 
     fn obey(&mut self, state: &mut State, command: Command<Arc<MemoryRecord>>) {
+        if let Command::Ack(record) | Command::Requeue(_, record, _) | Command::DeadLetter(_, record, _) = &command {
+            self.side_queues.settle(record.offset);
+        }
         let mut store = |record: &MemoryRecord, waiting: Waiting| {
             let due = Instant::now() + waiting.delay;
-            state.messages.entry(record.offset).and_modify(|stored| stored.waiting = Some((waiting.attempts, due)));
+            state
+                .messages
+                .entry(record.offset)
+                .and_modify(|it| (it.waiting, it.aside) = (Some((waiting.attempts, due)), None));
             due
         };
         match command {
@@ -125,16 +135,36 @@ impl Session {
             }
             Command::Flush => self.events.push(Event::Flushed),
             // There is only one partition, so a pause would let no other deliver.
-            Command::SetAside(..) | Command::Parked(_) | Command::Pause(_) | Command::Resume(_) => {}
+            Command::Parked(_) | Command::Pause(_) | Command::Resume(_) => {}
             Command::Survived => state.crashes = 1,
             Command::Requeue(id, record, waiting) => {
                 self.delayed.insert((store(&record, waiting), record.offset));
                 self.events.push(Event::Stored(id));
             }
+            Command::SetAside(id, record, attempts, queue) => {
+                store(&record, Waiting { attempts, ..Waiting::default() });
+                state.set_aside += 1;
+                state.messages.entry(record.offset).and_modify(|stored| stored.aside = Some((queue, state.set_aside)));
+                self.side_queues.push((queue, state.set_aside), record.offset);
+                self.events.push(Event::Stored(id));
+            }
             Command::Ack(record) => drop(state.messages.remove(&record.offset)),
-            Command::DeadLetter(id, record, Letter { cause: Cause { reason, attempts, error }, .. }) => {
-                state.messages.remove(&record.offset);
-                state.dead_letters.push(DeadLetter { message: record.message.clone(), reason, attempts, error });
+            Command::DeadLetter(
+                id,
+                record,
+                Letter { cause: Cause { reason, attempts, error }, destination, holds_key },
+            ) => {
+                if !holds_key {
+                    state.messages.remove(&record.offset);
+                }
+                let destination = destination.map(|name| name.to_string());
+                state.dead_letters.push(DeadLetter {
+                    message: record.message.clone(),
+                    reason,
+                    attempts,
+                    error,
+                    destination,
+                });
                 self.events.push(Event::Stored(id));
             }
             Command::Released(_) => self.begin_epoch(state),
@@ -157,7 +187,8 @@ impl Session {
                 self.events.push(Event::Found(Parked { epoch, lane, size, ticket: offset.cast_unsigned(), delay }));
             } else {
                 flow.spend(size);
-                self.events.push(Event::Delivered(Delivery { record, epoch, waiting }));
+                let event = if stored.aside.is_some() { Event::Returned } else { Event::Delivered };
+                self.events.push(event(Delivery { record, epoch, waiting }));
             }
         }
     }
@@ -165,6 +196,9 @@ impl Session {
     fn next(&mut self, state: &State, now: Instant) -> Option<i64> {
         if self.delayed.first().is_some_and(|&(due, _)| due <= now) {
             return self.delayed.pop_first().map(|(_, offset)| offset);
+        }
+        if let Some(offset) = self.side_queues.next(state).filter(|_| self.requeues) {
+            return Some(offset);
         }
         let mut unread = state.messages.range(self.next_offset..);
         let (&offset, _) = unread.find(|(_, stored)| !self.requeues || stored.waiting.is_none())?;

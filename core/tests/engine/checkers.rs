@@ -23,8 +23,13 @@ fn story(calls: &str, dead: &str) -> Evidence {
         ended: Some(began + secs(second) + ms(500)),
         succeeded: !word.ends_with('!'),
     };
-    let letter =
-        |name| DeadLetter { message: message(name), reason: Reason::Exhausted, attempts: 1, error: String::new() };
+    let letter = |name| DeadLetter {
+        destination: None,
+        message: message(name),
+        reason: Reason::Exhausted,
+        attempts: 1,
+        error: String::new(),
+    };
     Evidence {
         published: ["1", "2", "3"].map(message).into(),
         calls: calls.split_whitespace().zip(0..).map(call).collect(),

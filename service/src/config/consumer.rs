@@ -92,8 +92,9 @@ impl Parts {
         if let Some(grace) = grace {
             consumer = consumer.grace(grace);
         }
-        consumer.validate()?;
-        Ok(consumer.raw(|message| handler.post(message)))
+        let runner = consumer.raw(|message| handler.post(message));
+        runner.validate()?;
+        Ok(runner)
     }
 }
 

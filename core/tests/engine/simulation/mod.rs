@@ -6,7 +6,7 @@ mod check;
 mod plan;
 mod run;
 
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use plan::Plan;
@@ -37,13 +37,13 @@ fn the_guarantees_hold_for_every_seed() {
         replay.map_or_else(|| (0..setting("STEADFAST_SIM_SEEDS").unwrap_or(SEEDS)).collect(), |seed| vec![seed]);
     let fails = |&seed: &u64| {
         let plan = Arc::new(Plan::new(seed));
-        let outcome = catch_unwind(|| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
             let run = run::play(seed, &plan);
             if replay.is_some() {
                 println!("{}", transcript(&run).join("\n"));
             }
             check::check(&plan, run).unwrap();
-        });
+        }));
         outcome.inspect_err(|_| println!("seed {seed} failed with {:?}", plan.settings)).is_err()
     };
     let failed: Vec<u64> = seeds.into_iter().filter(fails).take(20).collect();

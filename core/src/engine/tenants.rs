@@ -1,0 +1,202 @@
+//! Tenants taking turns, each within its own concurrency and rate.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, HashMap, VecDeque};
+use std::time::Duration;
+
+use foldhash::fast::FixedState;
+
+use super::Id;
+use super::ready::{Pick, Ready};
+use super::shelf::Shelf;
+use crate::policy::backlog::{Backlog, Review};
+use crate::policy::rate::Rate;
+use crate::settings::TenantLimits;
+use crate::time::Time;
+
+/// With more tenants than this, an idle one is forgotten at once, and its next call does not wait for its rate.
+const MOST_REMEMBERED: usize = 100_000;
+
+/// A hash of a tenant's name.
+pub(crate) type TenantId = u64;
+
+#[derive(Default)]
+pub(super) struct Tenant {
+    ready: Ready,
+    running: usize,
+    rate: Option<Rate>,
+    /// Its rate has allowed a call that has yet to start.
+    has_allowance: bool,
+    /// It is in the ring, or waits for its rate.
+    is_queued: bool,
+    last_start: Time,
+    pub backlog: Backlog,
+    pub shelf: Shelf,
+}
+
+impl Tenant {
+    pub fn in_hand(&self) -> usize {
+        self.ready.len() + self.shelf.loading
+    }
+}
+
+pub(super) struct Turns {
+    limits: TenantLimits,
+    /// With a fixed hash, so that a run can be replayed.
+    tenants: HashMap<TenantId, Tenant, FixedState>,
+    ring: VecDeque<TenantId>,
+    throttled: BinaryHeap<Reverse<(Time, TenantId)>>,
+    /// Those that are behind, and so may have messages on their shelves.
+    pub behind: BTreeSet<TenantId>,
+    len: usize,
+    fresh: usize,
+    in_pace: usize,
+}
+
+impl Turns {
+    pub fn new(limits: TenantLimits) -> Self {
+        let (tenants, ring, throttled, behind) = Default::default();
+        Self { limits, tenants, ring, throttled, behind, len: 0, fresh: 0, in_pace: 0 }
+    }
+
+    pub fn set_limits(&mut self, limits: TenantLimits) {
+        self.limits = limits;
+        self.throttled.clear();
+        self.ring = self.tenants.keys().copied().collect();
+        self.tenants.values_mut().for_each(|tenant| (tenant.rate, tenant.is_queued) = (None, true));
+    }
+
+    pub fn tenant(&mut self, id: TenantId) -> &mut Tenant {
+        self.tenants.entry(id).or_default()
+    }
+
+    pub fn shelves(&mut self) -> impl Iterator<Item = &mut Shelf> {
+        self.tenants.values_mut().map(|tenant| &mut tenant.shelf)
+    }
+
+    pub fn push(&mut self, id: Id, retry: bool, tenant_id: TenantId) {
+        let tenant = self.tenants.entry(tenant_id).or_default();
+        tenant.ready.push(id, retry);
+        self.len += 1;
+        self.fresh += usize::from(!retry);
+        self.in_pace += usize::from(!tenant.backlog.is_behind());
+        if !std::mem::replace(&mut tenant.is_queued, true) {
+            self.ring.push_back(tenant_id);
+        }
+    }
+
+    /// Brings a tenant that may start a message to the front of the ring.
+    pub fn peek(&mut self, now: Time, pick: Pick) -> Option<Id> {
+        while let Some(&Reverse((until, id))) = self.throttled.peek()
+            && until <= now
+        {
+            self.throttled.pop();
+            self.ring.push_back(id);
+        }
+        if pick == Pick::Probe {
+            let newest = |id: &TenantId| self.tenants.get(id).filter(|it| it.ready.fresh() > 0)?.ready.peek(pick);
+            self.ring.make_contiguous().sort_by_cached_key(|id| Reverse(newest(id)));
+        }
+        while let Some(&id) = self.ring.front() {
+            let tenant = self.tenants.entry(id).or_default();
+            if tenant.ready.len() == 0 || self.limits.concurrency.is_some_and(|most| tenant.running >= most) {
+                tenant.is_queued = false;
+            } else {
+                match Self::allow(tenant, self.limits, now) {
+                    Ok(()) => return tenant.ready.peek(pick),
+                    Err(until) => self.throttled.push(Reverse((until, id))),
+                }
+            }
+            self.ring.pop_front();
+        }
+        None
+    }
+
+    fn allow(tenant: &mut Tenant, limits: TenantLimits, now: Time) -> Result<(), Time> {
+        let Some(per_second) = limits.rate.filter(|_| !tenant.has_allowance) else { return Ok(()) };
+        tenant.rate = tenant.rate.take().or_else(|| Rate::new(per_second, now));
+        tenant.rate.as_mut().map_or(Ok(()), |rate| rate.take(now))?;
+        tenant.has_allowance = true;
+        Ok(())
+    }
+
+    pub fn pop(&mut self, now: Time, pick: Pick) -> Option<(Id, bool)> {
+        let tenant = self.tenants.get_mut(self.ring.front()?)?;
+        let (id, retry) = tenant.ready.pop(pick)?;
+        self.ring.rotate_left(1);
+        tenant.has_allowance = false;
+        tenant.last_start = now;
+        tenant.backlog.count_start();
+        self.len -= 1;
+        self.fresh -= usize::from(!retry);
+        self.in_pace -= usize::from(!tenant.backlog.is_behind());
+        Some((id, retry))
+    }
+
+    pub fn count_start(&mut self, id: TenantId) {
+        self.tenant(id).running += 1;
+    }
+
+    pub fn count_end(&mut self, id: TenantId) {
+        let tenant = self.tenants.entry(id).or_default();
+        tenant.running -= 1;
+        if tenant.ready.len() > 0 && !std::mem::replace(&mut tenant.is_queued, true) {
+            self.ring.push_back(id);
+        }
+    }
+
+    pub fn extract(&mut self, taken: &mut Vec<Id>, mut goes: impl FnMut(Id, bool) -> bool) {
+        for tenant in self.tenants.values_mut() {
+            tenant.ready.extract(taken, |id| goes(id, tenant.backlog.is_behind()));
+        }
+        self.recount();
+    }
+
+    /// Forgets the idle tenants, and takes out the surplus of those that are behind.
+    pub fn review(&mut self, now: Time, review: Review, may_move: impl Fn(Id) -> bool) -> Vec<Id> {
+        let spacing = self.limits.rate.filter(|_| self.tenants.len() <= MOST_REMEMBERED).map_or(0.0, f64::recip);
+        let (spacing, mut taken) = (Duration::try_from_secs_f64(spacing).unwrap_or_default(), Vec::new());
+        self.behind.clear();
+        self.tenants.retain(|&id, tenant| {
+            tenant.backlog.review(tenant.ready.len(), tenant.shelf.len(), review);
+            if tenant.backlog.is_behind() {
+                self.behind.insert(id);
+                let mut stay = tenant.ready.len() - tenant.backlog.surplus(tenant.ready.len());
+                tenant.ready.extract(&mut taken, |id| super::isolation::is_past(&mut stay) && may_move(id));
+            }
+            let is_busy = tenant.ready.len() + tenant.running > 0 || tenant.is_queued || tenant.backlog.is_behind();
+            is_busy || now < tenant.last_start + spacing
+        });
+        self.recount();
+        taken
+    }
+
+    fn recount(&mut self) {
+        (self.len, self.fresh, self.in_pace) = (0, 0, 0);
+        for Tenant { ready, backlog, .. } in self.tenants.values() {
+            self.len += ready.len();
+            self.fresh += ready.fresh();
+            self.in_pace += if backlog.is_behind() { 0 } else { ready.len() };
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tenants.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn fresh(&self) -> usize {
+        self.fresh
+    }
+
+    pub fn in_pace(&self) -> usize {
+        self.in_pace
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        self.throttled.peek().map(|&Reverse((until, _))| until)
+    }
+}
