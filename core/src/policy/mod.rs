@@ -2,7 +2,9 @@
 
 pub(crate) mod backoff;
 pub(crate) mod breaker;
+pub(crate) mod capacity;
 pub(crate) mod outages;
+pub(crate) mod pace;
 pub(crate) mod rate;
-mod streak;
-mod tolerance;
+pub(crate) mod timeout;
+pub(crate) mod window;

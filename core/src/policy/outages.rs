@@ -20,6 +20,7 @@ pub(crate) enum Verdict {
 /// message can wait in the broker while its verdict comes in.
 #[derive(Debug, Default)]
 pub(crate) struct Outages {
+    /// The start of the newest call that succeeded.
     last_success: Time,
     outages: VecDeque<Outage>,
 }
@@ -32,11 +33,6 @@ struct Outage {
 }
 
 impl Outages {
-    /// The start of the newest call that succeeded.
-    pub fn last_success(&self) -> Time {
-        self.last_success
-    }
-
     pub fn succeed(&mut self, started: Time) {
         self.last_success = self.last_success.max(started);
     }

@@ -1,6 +1,8 @@
 //! Plain values that builders set and config files fill.
 
+mod adaptive;
 mod breaker;
+mod breaker_mode;
 mod buffer;
 mod order;
 mod retry;
@@ -9,7 +11,9 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub use adaptive::{AdaptiveConcurrency, AdaptiveTimeout};
 pub use breaker::Breaker;
+pub use breaker_mode::BreakerMode;
 pub use buffer::Buffer;
 pub use order::Order;
 pub use retry::Retry;

@@ -40,14 +40,18 @@ impl Streak {
         self.find(started).is_ok()
     }
 
-    /// Records a failure, and returns the length of the unbroken run of failures around it.
-    pub fn fail(&mut self, started: Time) -> usize {
+    pub fn fail(&mut self, started: Time) {
         let index = self.find(started).unwrap_or_else(|index| {
             self.calls.insert(index, Call { started, failed: false });
             index
         });
         self.calls[index].failed = true;
         self.failed += 1;
+    }
+
+    /// The length of the unbroken run of failures around a failed call.
+    pub fn run_around(&self, started: Time) -> usize {
+        let Ok(index) = self.find(started) else { return 0 };
         let before = self.calls.range(..index).rev().take_while(|call| call.failed).count();
         before + self.calls.range(index..).take_while(|call| call.failed).count()
     }
