@@ -1,13 +1,18 @@
 //! The engine through its real driver and the in-memory broker, on virtual time.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod adaptive_concurrency;
+mod adaptive_timeout;
 mod bounds;
 mod breaker;
 mod bulkhead;
 mod checkers;
+mod control;
 mod dedup;
+mod downstream_settings;
 mod handlers;
 mod handover;
+mod health_check;
 mod killers;
 mod outages;
 mod parking;
@@ -15,4 +20,6 @@ mod poison;
 mod retries;
 mod rig;
 mod simulation;
+mod slow_down;
 mod threads;
+mod triggers;
