@@ -31,6 +31,7 @@ async fn call_gateway(order: &Order, attempt: u32) -> std::io::Result<()> {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/downstreams.md")]
 #[doc = include_str!("../../docs/rabbitmq-migration.md")]
 #[doc = include_str!("../../docs/kafka-clusters.md")]
 #[doc = include_str!("../../docs/kafka-migration.md")]

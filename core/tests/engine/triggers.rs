@@ -84,6 +84,15 @@ async fn many_bad_messages_cannot_outvote_fewer_healthy_ones_than_there_are_prob
 }
 
 #[tokio::test(start_paused = true)]
+async fn poison_that_is_left_over_from_a_healthy_backlog_cannot_hold_it_open() {
+    for (rig, consumer) in each_case() {
+        (0..10).for_each(|_| [("bad", 1), ("ok", 4)].into_iter().for_each(|(name, count)| rig.burst(name, count)));
+        let running = rig.start(consumer, fail_bad);
+        poison_is_contained(&rig.finish(running, secs(120)).await, is_bad).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn poison_scattered_around_an_outage_is_told_from_it() {
     for (seed, (rig, consumer)) in (0..).zip(each_case()) {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -138,10 +138,14 @@ impl Circuit {
             self.slowest_success = Some(now.since(call).max(Duration::from_nanos(fading)));
         }
         if self.tripped && self.run.streak.contains(call) {
-            // The run is counted on, since its length tells an outage from a few bad messages.
-            self.run.count(now, call, if succeeded { Signal::Neutral } else { signal });
+            // The run is counted on, since its length tells an outage from a few bad messages. One good probe does
+            // not end it: that is for the round to say.
+            let probe = matches!(&self.state, State::HalfOpen(round) if round.has(call));
+            self.run.count(now, call, if succeeded && probe { Signal::Neutral } else { signal });
         }
-        let may_be_poison = signal == Signal::LoneFailure && self.run.has_few_errors();
+        // After a trip, a retry probes only when no untried message is left to lengthen the run.
+        let alone = signal == Signal::LoneFailure || (self.tripped && signal == Signal::Failure);
+        let may_be_poison = alone && self.run.has_few_errors();
         match &mut self.state {
             State::Closed => self.count(now, call, signal),
             State::Bypassed => {
@@ -179,10 +183,11 @@ impl Circuit {
         if signal == Signal::Success && self.several_fail() {
             self.recovered = now;
         }
-        let voted = self.run.count(now, call, signal);
         let in_a_row = self.settings.consecutive_failures;
+        let could_trip = in_a_row.filter(|_| signal.is_failure() && self.run.streak.contains(call));
+        let voted = self.run.count(now, call, signal);
         if self.measure(now, call, signal)
-            || in_a_row.is_some_and(|length| voted && self.run.streak.run_around(call) >= length as usize)
+            || could_trip.is_some_and(|length| self.run.streak.run_around(call) >= length as usize)
         {
             self.tripped = true;
             self.back_off(now);
