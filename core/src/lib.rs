@@ -60,7 +60,7 @@ mod time;
 pub use adapter::{Cause, Reason};
 pub use consumer::Consumer;
 pub use dedup::Dedup;
-pub use downstream::Downstream;
+pub use downstream::{Downstream, DownstreamStatus};
 pub use error::Error;
 pub use failure::Failure;
 pub use fallback::Fallback;
@@ -69,4 +69,7 @@ pub use message::{Header, Message, Origin};
 pub use observe::{BreakerState, CallResult, Event, Events, MessageRef, Monitor, Phase, RouteStatus, Stats, Status};
 pub use route::{Route, Unrouted};
 pub use runtime::{Control, Release, Runner, shutdown_signal};
-pub use settings::{Batch, Breaker, Buffer, DeadLetters, ErrorClass, Jitter, Order, Retry, Tenants};
+pub use settings::{
+    AdaptiveConcurrency, AdaptiveTimeout, Batch, Breaker, BreakerMode, Buffer, DeadLetters, ErrorClass, Jitter, Order,
+    Retry, Tenants,
+};

@@ -84,7 +84,10 @@ pub(super) fn lay_out(
         let position = stations.len();
         stations.iter_mut().for_each(|station| _ = station.next.get_or_insert(position));
         let station = Station::new("dead-letter hook".to_owned(), Role::Hook, hook);
-        stations.push(Station { downstream: station.downstream.clone().timeout(HOOK_TIMEOUT), ..station });
+        stations.push(Station {
+            downstream: station.downstream.clone().timeout(HOOK_TIMEOUT).without_breaker(),
+            ..station
+        });
     }
     (stations, router)
 }

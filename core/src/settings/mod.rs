@@ -1,7 +1,9 @@
 //! Plain values that builders set and config files fill.
 
+mod adaptive;
 mod batch;
 mod breaker;
+mod breaker_mode;
 mod buffer;
 mod dead_letters;
 mod jitter;
@@ -13,8 +15,10 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub use adaptive::{AdaptiveConcurrency, AdaptiveTimeout};
 pub use batch::Batch;
 pub use breaker::Breaker;
+pub use breaker_mode::BreakerMode;
 pub use buffer::Buffer;
 pub use dead_letters::DeadLetters;
 pub use jitter::Jitter;
