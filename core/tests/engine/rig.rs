@@ -10,7 +10,8 @@ use steadfast::adapter::Record;
 use steadfast::testing::guarantees::{self, Evidence};
 use steadfast::testing::{Call, History, MemoryBroker, TestMessage};
 use steadfast::{
-    BreakerState, Consumer, Error, Failure, Header, Message, Monitor, Order, Origin, Retry, Runner, Stats,
+    BreakerState, Consumer, Control, Error, Failure, Handler, Header, Message, Monitor, Order, Origin, Retry, Runner,
+    Stats,
 };
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -46,6 +47,16 @@ pub fn panic_quietly() -> Handled {
 
 pub fn is_bad(message: &TestMessage) -> bool {
     message.payload.starts_with(b"bad")
+}
+
+/// Whether a message's name starts so.
+pub fn named(name: &'static str) -> impl Fn(&Message) -> bool + Clone + Send + Sync {
+    move |message| message.payload().starts_with(name.as_bytes())
+}
+
+pub async fn succeed_after(latency: Duration) -> Handled {
+    sleep(latency).await;
+    Ok(())
 }
 
 /// Takes 10 ms, and fails the messages whose names start with "bad".
@@ -138,11 +149,26 @@ impl Rig {
         F: FnOnce(Message) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Handled> + Send,
     {
+        Running::new(consumer.handler(self.recorded(handler)))
+    }
+
+    /// A handler whose calls are recorded.
+    pub fn recorded<F, Fut>(&self, handler: F) -> Handler
+    where
+        F: FnOnce(Message) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Handled> + Send,
+    {
         let history = self.history.clone();
-        Running::new(consumer.raw(|message| async move {
+        Handler::raw(|message| async move {
             let call = history.begin(&message);
             call.end(handler(message).await)
-        }))
+        })
+    }
+
+    /// When each call of the messages whose names start so began, from the start of the test.
+    pub fn starts_of(&self, name: &str) -> Vec<Duration> {
+        let calls = self.history.calls().into_iter().filter(|call| call.message.payload.starts_with(name.as_bytes()));
+        calls.map(|call| call.started - self.began).collect()
     }
 
     pub async fn until(&self, offset: Duration) {
@@ -200,6 +226,7 @@ impl Record for Blank {
 
 pub struct Running {
     pub monitor: Monitor,
+    pub control: Control,
     stop: oneshot::Sender<()>,
     task: JoinHandle<Result<Stats, Error>>,
 }
@@ -207,7 +234,12 @@ pub struct Running {
 impl Running {
     pub fn new(runner: Runner) -> Self {
         let (stop, stopped) = oneshot::channel();
-        Self { monitor: runner.monitor(), stop, task: tokio::spawn(runner.run_until(stopped)) }
+        Self {
+            monitor: runner.monitor(),
+            control: runner.control(),
+            stop,
+            task: tokio::spawn(runner.run_until(stopped)),
+        }
     }
 
     pub fn stats(&self) -> Stats {
