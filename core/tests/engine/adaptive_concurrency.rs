@@ -14,7 +14,7 @@ const CEILING: usize = 256;
 /// How many calls at once the downstream can serve, in turn.
 const CAPACITIES: [usize; 3] = [24, 8, 40];
 const PHASE: Duration = secs(60);
-const FIXED_LIMITS: [usize; 5] = [8, 16, 24, 40, CEILING];
+const FIXED_LIMITS: [usize; 5] = [8, 24, 40, 44, CEILING];
 
 /// What the downstream does with more calls than its capacity.
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,6 @@
 //! Whatever opens the breaker, outages are free and poison is contained.
 
-use steadfast::testing::guarantees::poison_is_contained;
+use steadfast::testing::guarantees::{outages_are_free, poison_is_contained};
 use steadfast::{Breaker, Consumer, Downstream, testing::MemoryBroker};
 use tokio::time::sleep;
 
@@ -50,13 +50,15 @@ async fn an_outage_dead_letters_nothing_however_few_messages_it_meets() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_amid_steady_traffic_dead_letters_nothing() {
+async fn an_outage_amid_steady_traffic_spends_no_attempt() {
     for every in [50, 1000] {
         for (rig, consumer) in each_case() {
             let outage = rig.began + secs(3)..rig.began + secs(20);
-            let running = rig.start(consumer, move |_| down_during(outage, error));
+            let down = outage.clone();
+            let running = rig.start(consumer, move |_| down_during(down, error));
             rig.trickle(ms(every), secs(25), 1000).await.unwrap();
-            assert_eq!(rig.finish(running, secs(30)).await.dead_letters, [], "every {every} ms");
+            // A second of calls before it opens, and four rounds of up to 50 probes.
+            outages_are_free(&rig.finish(running, secs(30)).await, outage, 60 + 4 * 50).unwrap();
         }
     }
 }
