@@ -51,7 +51,8 @@ impl Failure {
         Self(Kind::RetryAfter(delay))
     }
 
-    /// The downstream asks for fewer calls, as by HTTP 429. None starts for `pause`, and no attempt is spent.
+    /// The downstream asks for fewer calls, as by HTTP 429. None starts for `pause`, up to an hour, and no attempt
+    /// is spent.
     pub fn slow_down(pause: Duration) -> Self {
         Self(Kind::SlowDown(pause))
     }

@@ -12,8 +12,11 @@ use crate::time::Time;
 
 impl<T: Clone> Engine<T> {
     pub(super) fn admit(&mut self, now: Time, gate: &mut Gate, route_id: RouteId) {
+        let (member, admits) = (self.routes[route_id].rules.member, gate.circuit.admits());
+        if self.awaits_canary(now, route_id, admits == Admits::Canary) {
+            return;
+        }
         let route = &self.routes[route_id];
-        let (member, admits) = (route.rules.member, gate.circuit.admits());
         if admits == Admits::Canary && route.line.fresh() == 0 {
             gate.leave_line(member);
             // A call in progress, or another member's message, may yet show that the downstream is up.
@@ -113,7 +116,9 @@ impl<T: Clone> Engine<T> {
         // The halves of a batch of a few bad messages must not add up to a run of failures.
         let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures()));
         let mark = if self.needs_mark(first) { Mark::Pending } else { Mark::None };
-        let timeout = gate.timeout();
+        // An adaptive timeout must not be what dead-letters a message that is only slow.
+        let is_last = self.attempt(first) == self.routes[self.slots[first].home].max_attempts;
+        let timeout = if is_last { gate.longest_timeout() } else { gate.timeout() };
         for &id in std::iter::once(&first).chain(rest) {
             self.slots.set_stage(id, Stage::Running { call, retry, mark, size: size as u32, timeout });
         }

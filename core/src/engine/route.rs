@@ -82,6 +82,8 @@ pub(super) struct Route {
     pub look: (Time, usize),
     /// A message that never failed is wanted for the next probe, even if the route has enough in hand.
     pub wants_probe: bool,
+    /// The breaker wants a canary, and the newest message that was set aside has been drawn for it.
+    pub drew_canary: bool,
     /// When a batch has gathered for long enough, or the budget allows a retry.
     pub wake: Option<Time>,
 }
@@ -104,6 +106,7 @@ impl Route {
             width: 1,
             look: (Time(0), 0),
             wants_probe: false,
+            drew_canary: false,
             wake: None,
             rules,
         }

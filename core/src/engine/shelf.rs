@@ -155,6 +155,14 @@ impl<T: Clone> Engine<T> {
         }
     }
 
+    /// Draws a message for a canary, if one is wanted, and says whether any is still being read back.
+    pub(super) fn awaits_canary(&mut self, now: Time, route: RouteId, is_wanted: bool) -> bool {
+        if !std::mem::replace(&mut self.routes[route].drew_canary, is_wanted) && is_wanted {
+            self.draw_for_probe(now, route);
+        }
+        is_wanted && self.drawn.values().any(|&(of, _)| of == route)
+    }
+
     fn can_draw(&mut self, route: RouteId, hurdle: Hurdle) -> bool {
         self.shelf(route, hurdle).ids.front().copied().is_some_and(|id| self.is_in_reach(id))
     }

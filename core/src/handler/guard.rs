@@ -12,6 +12,7 @@ use tokio::time::{Instant, Sleep};
 use crate::adapter::Reason;
 use crate::engine::Outcome;
 use crate::failure::Kind;
+use crate::policy::pace::MAX_PAUSE;
 use crate::settings::Classifier;
 use crate::{ErrorClass, Failure};
 
@@ -79,7 +80,7 @@ pub(super) fn outcome_of(failure: Failure, classifier: Option<&Classifier>) -> O
     });
     match failure.0 {
         Kind::RetryAfter(delay) => Outcome::Deferred(delay),
-        Kind::SlowDown(pause) => Outcome::Throttled(pause),
+        Kind::SlowDown(pause) => Outcome::Throttled(pause.min(MAX_PAUSE)),
         Kind::Error(_) => failed(Reason::Exhausted, failure),
         Kind::Unavailable(_) => {
             Outcome::Failed { reason: Reason::Exhausted, error: one_line(failure), unavailable: true }

@@ -65,9 +65,9 @@ impl Backlog {
         self.is_behind && in_hand >= self.keep
     }
 
-    /// How many of those in hand should be set aside now. A pace that wavers moves none.
+    /// How many of those in hand should be set aside now. A pace that wavers moves none, nor does a probe.
     pub fn surplus(&self, in_hand: usize) -> usize {
-        if self.is_behind && in_hand > self.keep + self.pace { in_hand - self.keep } else { 0 }
+        if self.is_behind && in_hand > self.keep + self.pace + 1 { in_hand - self.keep } else { 0 }
     }
 }
 
