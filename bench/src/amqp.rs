@@ -12,7 +12,8 @@ use crate::workload::Workload;
 /// The most that Steadfast's own prefetch grows to.
 const PREFETCH: u16 = 2048;
 const ACK_EVERY: u64 = 256;
-const RETRY_QUEUES: [&str; 10] = ["100ms", "500ms", "2s", "8s", "30s", "2m", "10m", "1h", "due", "held"];
+const RETRY_QUEUES: [&str; 12] =
+    ["100ms", "500ms", "2s", "8s", "30s", "2m", "10m", "1h", "due", "held", "aside.0", "aside.1"];
 const KEY_HEADER: &str = "customer";
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 mod amqp;
 mod kafka;
+mod policies;
 mod report;
 mod tally;
 mod waiting;
@@ -47,6 +48,10 @@ struct Options {
 enum Action {
     /// Measure a million waiting retries instead.
     Waiting(waiting::Options),
+    /// Measure each policy and handler form against the defaults instead, and a route beside a hung one.
+    Policies(policies::Options),
+    #[command(hide = true)]
+    Apply { setup: Setup, policy: policies::Policy, source: String, run: u32, messages: u32 },
     #[command(hide = true)]
     Wait { step: waiting::Step, topic: String, retries: u32, delay: u64 },
     /// One run, in a process of its own so that its CPU and memory are its own.
@@ -97,6 +102,11 @@ async fn main() -> Result<ExitCode> {
     let Cli { command, options } = Cli::parse();
     let met = match command {
         Some(Action::Waiting(options)) => waiting::measure(options).await?,
+        Some(Action::Policies(options)) => policies::measure(options).await?,
+        Some(Action::Apply { setup, policy, source, run, messages }) => {
+            println!("{}", policies::apply(setup, policy, &source, run, messages).await?);
+            true
+        }
         Some(Action::Wait { step, topic, retries, delay }) => {
             waiting::run(step, &topic, retries, delay).await?;
             true

@@ -12,7 +12,7 @@ pub struct Row {
     pub steadfast: Vec<Measurement>,
 }
 
-fn median(runs: &[Measurement]) -> Measurement {
+pub fn median(runs: &[Measurement]) -> Measurement {
     let of = |figure: fn(&Measurement) -> f64| {
         let mut values: Vec<f64> = runs.iter().map(figure).collect();
         values.sort_by(f64::total_cmp);
@@ -25,7 +25,7 @@ fn median(runs: &[Measurement]) -> Measurement {
     }
 }
 
-fn cell(Measurement { per_second, cpu_micros, peak_mib }: Measurement) -> String {
+pub fn cell(Measurement { per_second, cpu_micros, peak_mib }: Measurement) -> String {
     format!("{:.1}k/s, {cpu_micros:.2} µs, {peak_mib:.0} MiB", per_second / 1000.0)
 }
 

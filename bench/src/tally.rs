@@ -40,9 +40,13 @@ impl Tally {
     }
 
     pub fn count(&self, payload: &[u8]) {
-        if workload::id(payload).and_then(|id| self.seen.get(id)).is_none_or(|seen| seen.swap(true, Relaxed)) {
-            return;
+        if workload::id(payload).and_then(|id| self.seen.get(id)).is_some_and(|seen| !seen.swap(true, Relaxed)) {
+            self.count_any();
         }
+    }
+
+    /// For a run that handles only some of the messages.
+    pub fn count_any(&self) {
         let distinct = self.distinct.fetch_add(1, Relaxed) + 1;
         let now = || (Instant::now(), getrusage(UsageWho::RUSAGE_SELF));
         if distinct == self.seen.len() / 10 {
