@@ -7,7 +7,7 @@ use serde::Deserialize;
 use steadfast::Error;
 
 use crate::keyring::Keyring;
-use crate::naming::Naming;
+use crate::naming::{Naming, Templates};
 use crate::properties::{Properties, Written};
 use crate::token::{Token, TokenSource};
 
@@ -57,8 +57,16 @@ pub(crate) struct Route {
     pub source: String,
     pub retry: String,
     pub dlq: String,
+    /// The further topics for dead letters, by the engine's names for them.
+    pub destinations: BTreeMap<Arc<str>, String>,
     /// Where a group with no offsets in this topic starts.
     pub starts_at_end: bool,
+}
+
+impl Route {
+    pub fn dead_letter_topic(&self, destination: Option<&str>) -> &str {
+        destination.and_then(|name| self.destinations.get(name)).unwrap_or(&self.dlq)
+    }
 }
 
 impl Plan {
@@ -161,6 +169,10 @@ impl Kafka {
     }
 
     pub(crate) fn plan(&self, consumer: &str) -> Result<Plan, Error> {
+        self.plan_with(consumer, &[])
+    }
+
+    pub(crate) fn plan_with(&self, consumer: &str, destinations: &[Arc<str>]) -> Result<Plan, Error> {
         if self.brokers.trim().is_empty() || self.brokers.contains(['\0', '@']) {
             return Err(Error::setting("kafka.brokers", "must list addresses, such as \"localhost:9092\""));
         }
@@ -170,7 +182,7 @@ impl Kafka {
         }
         let retry = self.retry_topic.as_deref().unwrap_or("{topic}.{group}.retry");
         let dlq = self.dlq_topic.as_deref().unwrap_or("{topic}.{group}.dlq");
-        let naming = Naming::new(&self.topics, self.pattern.as_deref(), group, retry, dlq)?;
+        let naming = Naming::new(&self.topics, self.pattern.as_deref(), group, Templates { retry, dlq, destinations })?;
         let mut properties = self.properties.check()?;
         properties.settle_login(self.tokens.is_some())?;
         Ok(Plan {
@@ -216,6 +228,27 @@ mod tests {
         assert_eq!((&*route.retry, &*route.dlq), ("orders.billing.retry", "orders.billing.dlq"));
         let route = orders().group("g").dlq_topic("dead.{group}").plan("billing").unwrap().route("orders").unwrap();
         assert_eq!((&*route.retry, &*route.dlq), ("orders.g.retry", "dead.g"));
+    }
+
+    #[test]
+    fn a_destination_is_filled_in_for_each_source_and_is_never_a_topic_that_is_read() {
+        let kafka = orders().topic("refunds");
+        let route = kafka.plan_with("g", &["{topic}.{group}.late".into()]).unwrap().route("refunds").unwrap();
+        let topics = [Some("{topic}.{group}.late"), None].map(|name| route.dead_letter_topic(name));
+        assert_eq!(topics, ["refunds.g.late", "refunds.g.dlq"]);
+        for good in ["rejected", "{topic}.{group}.late", "orders.g.dlq"] {
+            assert_eq!(kafka.check_destination("g", good), Ok(()));
+        }
+        for (bad, why) in [
+            ("", "1 to 249"),
+            ("a\0b", "1 to 249"),
+            ("{topic}", "reads"),
+            ("refunds", "reads"),
+            ("refunds.g.retry", "retry topic"),
+            ("{topic}.{group}.retry", "retry topic"),
+        ] {
+            assert!(kafka.check_destination("g", bad).is_err_and(|error| error.contains(why)), "{bad}");
+        }
     }
 
     #[test]

@@ -35,8 +35,13 @@ impl Source for Kafka {
         Ok(Profile { waiting: WaitsIn::Engine, wake_on_ack: false, seed: None })
     }
 
+    fn check_destination(&self, consumer: &str, name: &str) -> Result<(), String> {
+        // Other mistakes are for `profile` to report, under their own keys.
+        self.plan(consumer).map_or(Ok(()), |plan| plan.naming.check_destination(name))
+    }
+
     async fn run(self, link: Link<KafkaRecord>) -> Result<(), Error> {
-        let plan = Arc::new(self.plan(&link.consumer)?);
+        let plan = Arc::new(self.plan_with(&link.consumer, &link.destinations)?);
         let _refreshing = refresh_tokens(&plan, link.health.clone());
         let runtime = Handle::current();
         let (finish, finished) = oneshot::channel();

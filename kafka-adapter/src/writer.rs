@@ -139,9 +139,9 @@ impl Writer {
                 key = write.key(*address, &self.group);
                 record = record.partition(address.log_partition).key(key.as_bytes());
             }
-            Purpose::DeadLetter { cause, .. } => {
+            Purpose::DeadLetter { letter, .. } => {
                 (record.key, record.payload) = (content.key.as_deref(), content.payload.as_deref());
-                record.headers = Some(dead_letter_headers(&write.record, cause, &self.consumer));
+                record.headers = Some(dead_letter_headers(&write.record, &letter.cause, &self.consumer));
             }
         }
         self.producer.send(record).map_err(|(error, _)| error)
@@ -164,7 +164,10 @@ fn dead_letter_headers(record: &KafkaRecord, cause: &Cause, consumer: &str) -> O
 impl Write {
     fn topic(&self) -> &str {
         let route = &self.record.route;
-        if matches!(self.purpose, Purpose::DeadLetter { .. }) { &route.dlq } else { &route.retry }
+        match &self.purpose {
+            Purpose::DeadLetter { letter, .. } => route.dead_letter_topic(letter.destination.as_deref()),
+            Purpose::Put { .. } | Purpose::Tombstone { .. } => &route.retry,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use steadfast::adapter::Cause;
+use steadfast::adapter::{Cause, Letter};
 use steadfast::testing::DeadLetter;
 use tokio::time::Instant;
 
@@ -73,7 +73,7 @@ impl Producer {
                 entry(address, Some((entry::encode(state, content).unwrap(), state)))
             }
             Purpose::Tombstone { address, .. } => entry(address, None),
-            Purpose::DeadLetter { cause: Cause { reason, attempts, ref error }, .. } => {
+            Purpose::DeadLetter { letter: Letter { cause: Cause { reason, attempts, ref error }, .. }, .. } => {
                 let letter = DeadLetter { message: test_message(content), reason, attempts, error: error.clone() };
                 (Target::DeadLetters, Body::DeadLetter(letter))
             }

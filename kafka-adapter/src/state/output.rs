@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use steadfast::adapter::{Cause, Delivery, Epoch, Event, Flow, Id, Parked, Receipt, Record, RetryState};
+use steadfast::adapter::{Delivery, Epoch, Event, Flow, Id, Letter, Parked, Receipt, Record, RetryState};
 
 use super::entry::{Address, Entry, Key, Location};
 use super::scan::Stub;
@@ -21,7 +21,7 @@ pub(crate) struct Write {
 pub(crate) enum Purpose {
     Put { address: Address, state: RetryState, version: u64, receipt: Option<Receipt> },
     Tombstone { address: Address, barrier: u64 },
-    DeadLetter { id: Id, cause: Cause },
+    DeadLetter { id: Id, letter: Letter },
 }
 
 impl Write {

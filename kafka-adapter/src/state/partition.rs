@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use steadfast::adapter::{Cause, Epoch, Event, Id, Reason, Receipt, RetryState};
+use steadfast::adapter::{Epoch, Event, Id, Letter, Reason, Receipt, RetryState};
 
 use super::entry::{Entry, Location};
 use super::ledger::Ledger;
@@ -228,10 +228,10 @@ impl Partition {
         }
     }
 
-    pub(super) fn dead_letter(&mut self, id: Id, record: Arc<KafkaRecord>, cause: Cause, output: &mut Output) {
+    pub(super) fn dead_letter(&mut self, id: Id, record: Arc<KafkaRecord>, letter: Letter, output: &mut Output) {
         self.dead_letters += 1;
-        let (is_killer, offset) = (cause.reason == Reason::Crash, record.content.offset);
-        let write = Write { record, purpose: Purpose::DeadLetter { id, cause } };
+        let (is_killer, offset) = (letter.cause.reason == Reason::Crash, record.content.offset);
+        let write = Write { record, purpose: Purpose::DeadLetter { id, letter } };
         match self.log.as_mut().filter(|_| is_killer && self.mode != Mode::InPlace) {
             Some(log) => {
                 log.put_missing(self.ledger.open_below(offset), output);
@@ -268,9 +268,11 @@ impl Partition {
                 log.confirm_tombstone(&record, Location { log_partition: address.log_partition, offset }, output);
                 self.ledger.lift_barrier(barrier);
             }
-            (Purpose::DeadLetter { id, .. }, _) => {
+            (Purpose::DeadLetter { id, letter }, _) => {
                 self.dead_letters -= 1;
-                self.finish(record, output);
+                if !letter.holds_key {
+                    self.finish(record, output);
+                }
                 output.events.push(Event::Stored(id));
             }
             (_, None) => {}

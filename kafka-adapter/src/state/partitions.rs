@@ -107,7 +107,7 @@ impl Partitions {
                 find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), receipt, output);
             }
             Command::DeadLetter(id, record, letter) => {
-                find(owned, record.epoch)?.dead_letter(id, record, letter.cause, output)
+                find(owned, record.epoch)?.dead_letter(id, record, letter, output)
             }
             Command::Parked(record) => find(owned, record.epoch)?.parked(record, output),
             Command::Load(id, epoch, ticket) => {

@@ -57,7 +57,8 @@ pub(crate) fn shape(client: &Client<impl ClientContext>, topic: &str) -> Result<
 /// The topics that a route's copies need.
 fn copies<'a>(plan: &Plan, route: &'a Route) -> impl Iterator<Item = (&'a str, Role)> + use<'a> {
     let retry = (!plan.in_place).then_some((route.retry.as_str(), Role::Retry));
-    retry.into_iter().chain([(route.dlq.as_str(), Role::DeadLetters)])
+    let dead_letters: BTreeSet<_> = route.destinations.values().chain([&route.dlq]).collect();
+    retry.into_iter().chain(dead_letters.into_iter().map(|topic| (topic.as_str(), Role::DeadLetters)))
 }
 
 /// From best to worst.
