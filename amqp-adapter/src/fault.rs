@@ -108,6 +108,11 @@ impl From<lapin::Error> for Fault {
     }
 }
 
+/// A queue whose node is down is "not found" too, in other words, but it comes back.
+pub(crate) fn is_missing(refusal: &str) -> bool {
+    refusal.starts_with("NOT_FOUND - no ")
+}
+
 /// The broker's reason, if it closed the channel but kept the connection.
 pub(crate) fn channel_refusal(error: &lapin::Error) -> Option<(AMQPSoftError, &str)> {
     let ErrorKind::ProtocolError(refusal) = error.kind() else { return None };

@@ -28,10 +28,10 @@ impl Plan {
         objects.extend(self.bindings.iter().map(|(exchange, _)| format!("exchange {exchange}: of any type")));
         objects.dedup();
         objects.extend(self.retry_queues().iter().map(describe));
-        objects.push(match &self.dead_letters {
-            DeadLetters::Queue(name) => describe(&Queue { name, arguments: quorum() }),
-            DeadLetters::Exchange { name, .. } => format!("exchange {name}: routing every dead letter to a queue"),
-        });
+        objects.extend(self.dead_letter_queues().map(|name| describe(&Queue { name, arguments: quorum() })));
+        if let DeadLetters::Exchange { name, .. } = &self.dead_letters {
+            objects.push(format!("exchange {name}: routing every dead letter to a queue"));
+        }
         objects
     }
 
@@ -40,11 +40,11 @@ impl Plan {
         let default_exchange = DEFAULT_EXCHANGE.into();
         let (mut configure, mut write) = (Vec::new(), vec![&default_exchange]);
         let mut read = vec![&self.source, &self.due, &self.held];
-        match &self.dead_letters {
-            DeadLetters::Queue(name) => configure.extend(creating.then_some(name)),
-            DeadLetters::Exchange { name, .. } => write.push(name),
+        if let DeadLetters::Exchange { name, .. } = &self.dead_letters {
+            write.push(name);
         }
         if creating {
+            configure.extend(self.dead_letter_queues());
             configure.extend(self.retry_queues().iter().map(|queue| queue.name));
             // Declaring a queue that dead-letters counts as reading it.
             read.extend(self.delays.iter().map(|(_, name)| name));
@@ -54,7 +54,10 @@ impl Plan {
             write.push(&self.source);
             read.extend(self.bindings.iter().map(|(exchange, _)| exchange));
         }
-        let line = |(kind, names): (&str, Vec<_>)| format!("{kind}: {}", pattern(names));
+        let [configure, write, mut read] = [configure, write, read].map(escape_each);
+        // All of them, so that those that an earlier deployment left can be drained.
+        read.push(format!("{}[0-9]+", escape(&self.side_prefix)));
+        let line = |(kind, names): (&str, Vec<_>)| format!("{kind}: {}", any_of(&names));
         [("configure", configure), ("write", write), ("read", read)].map(line).into()
     }
 }
@@ -67,11 +70,17 @@ fn describe(Queue { name, arguments }: &Queue<'_>) -> String {
     format!("queue {name}: durable {}", arguments.collect::<Vec<_>>().join(" "))
 }
 
-/// A regular expression that matches these names and no others.
-fn pattern(mut names: Vec<&ShortString>) -> String {
+fn escape(name: &str) -> String {
+    name.chars().map(|c| if r"\.+*?()|[]{}^$".contains(c) { format!("\\{c}") } else { c.to_string() }).collect()
+}
+
+fn escape_each(mut names: Vec<&ShortString>) -> Vec<String> {
     names.sort();
     names.dedup();
-    let escape = |c: char| if r"\.+*?()|[]{}^$".contains(c) { format!("\\{c}") } else { c.to_string() };
-    let names: Vec<String> = names.iter().map(|name| name.as_str().chars().map(escape).collect()).collect();
-    if names.is_empty() { "^$".to_owned() } else { format!("^({})$", names.join("|")) }
+    names.iter().map(|name| escape(name.as_str())).collect()
+}
+
+/// A regular expression for the whole names that match one of these.
+fn any_of(patterns: &[String]) -> String {
+    if patterns.is_empty() { "^$".to_owned() } else { format!("^({})$", patterns.join("|")) }
 }

@@ -11,6 +11,8 @@ const ASSUMED_SIZE: usize = 1 << 20;
 /// Chooses a prefetch. The broker counts messages only, so the bound in bytes is kept by way of their size.
 pub(crate) struct Prefetch {
     limits: Limits,
+    /// Into how many parts the buffer is cut, while side queues are read. Each subscription stays within one.
+    parts: Option<usize>,
     /// A moving average.
     size: Option<usize>,
     settled: usize,
@@ -21,7 +23,18 @@ pub(crate) struct Prefetch {
 
 impl Prefetch {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, size: None, settled: 0, pace: 0, horizon_ends: HORIZON }
+        Self { limits, parts: None, size: None, settled: 0, pace: 0, horizon_ends: HORIZON }
+    }
+
+    /// Takes the engine's concurrency as it is now; 0 says nothing.
+    pub fn follow(&mut self, concurrency: usize) {
+        if concurrency > 0 {
+            self.limits.concurrency = concurrency;
+        }
+    }
+
+    pub fn cut_buffer(&mut self, parts: Option<usize>) {
+        self.parts = parts;
     }
 
     pub fn count_delivery(&mut self, size: usize) {
@@ -39,22 +52,32 @@ impl Prefetch {
 
     /// Enough to keep every slot busy at the recent pace.
     pub fn for_pace(&self) -> usize {
-        self.within_buffer(self.pace.max(self.settled).min(MOST).max(self.limits.concurrency * 2))
+        self.within_buffer(self.pace.max(self.settled).min(MOST).max(self.limits.concurrency.saturating_mul(2)))
     }
 
     /// As many as is reasonable: for retries, which may wait in memory, and for looking past bad messages.
     pub fn deep(&self) -> usize {
-        self.within_buffer(MOST.max(self.limits.concurrency * 2))
+        self.within_buffer(MOST.max(self.limits.concurrency.saturating_mul(2)))
     }
 
-    /// Whether the buffer can take a new consumer's deliveries beside those in hand.
+    /// Whether a new consumer's deliveries fit beside those in hand from the source and the due queue.
     pub fn fits(&self, prefetch: usize, in_hand: usize) -> bool {
-        in_hand + prefetch <= self.capacity()
+        in_hand + prefetch <= self.part().map_or(self.capacity(), |part| part * 2)
     }
 
-    /// Each of the two queues gets half of the buffer.
+    /// Whether a subscription has outgrown its room, because messages have grown or the room has shrunk.
+    pub fn is_too_deep(&self, prefetch: usize) -> bool {
+        prefetch > self.part().unwrap_or(self.capacity())
+    }
+
+    /// With no side queues, the source and the due queue get half each. A part is not filled, so that a small change
+    /// in size does not end the subscription.
     fn within_buffer(&self, wanted: usize) -> usize {
-        wanted.min(self.capacity() / 2).clamp(1, u16::MAX.into())
+        wanted.min(self.part().map_or(self.capacity() / 2, |part| part - part / 5)).clamp(1, u16::MAX.into())
+    }
+
+    fn part(&self) -> Option<usize> {
+        Some(self.capacity().checked_div(self.parts?)?.max(1))
     }
 
     fn capacity(&self) -> usize {
@@ -78,5 +101,14 @@ mod tests {
         assert_eq!(prefetch.for_pace(), 128);
         (0..500).for_each(|_| prefetch.count_delivery(4 << 20));
         assert_eq!((prefetch.for_pace(), prefetch.deep()), (4, 4));
+    }
+
+    #[test]
+    fn follows_the_concurrency_and_keeps_the_last_that_it_knew() {
+        let mut prefetch = Prefetch::new(Limits { concurrency: 64, messages: 50_000, bytes: usize::MAX });
+        for (concurrency, expected) in [(500, 1000), (0, 1000), (3, 6), (usize::MAX, 25_000)] {
+            prefetch.follow(concurrency);
+            assert_eq!(prefetch.for_pace(), expected);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lapin::types::ShortString;
-use steadfast::adapter::{Cause, Health, Id, Record};
+use steadfast::adapter::{self, Health, Id, Record};
 
 use crate::confirms::{Confirms, Letter, Outcome};
 use crate::connection::{Connection, Fault, connect};
@@ -29,7 +29,9 @@ pub(crate) struct Job {
 
 pub(crate) enum Form {
     Retry(Trail),
-    DeadLetter(Cause),
+    /// A retry that goes to the side queue with this number.
+    Aside(Trail, usize),
+    DeadLetter(adapter::Letter),
 }
 
 pub(crate) struct Publisher {
@@ -134,9 +136,15 @@ impl Job {
 
     /// The exchange, unless it goes straight to a queue, and the routing key.
     fn address<'a>(&'a self, plan: &'a Plan, now: SystemTime) -> (Option<&'a ShortString>, &'a ShortString) {
+        if let Form::DeadLetter(adapter::Letter { destination: Some(name), .. }) = &self.form
+            && let Some(queue) = plan.destinations.iter().find(|queue| queue.as_str() == &**name)
+        {
+            return (None, queue);
+        }
         match (&self.form, &plan.dead_letters) {
             _ if self.is_held() => (None, &plan.held),
             (Form::Retry(trail), _) => (None, plan.queue_for(trail.state.waiting(now).delay)),
+            (Form::Aside(_, number), _) => (None, plan.side_queues.get(*number).unwrap_or(&plan.due)),
             (Form::DeadLetter(_), DeadLetters::Queue(name)) => (None, name),
             (Form::DeadLetter(_), DeadLetters::Exchange { name, routing_key }) => {
                 (Some(name), routing_key.as_ref().unwrap_or(&self.record.content.routing_key))
@@ -157,9 +165,11 @@ impl Job {
             return Err(Outcome::WouldLoop);
         }
         let fitted = match &self.form {
-            Form::Retry(trail) => frame::fit_retry(copy::retry(content, trail), &content.payload, frame_max),
-            Form::DeadLetter(cause) => {
-                let properties = copy::dead_letter(content, cause, consumer, self.record.origin());
+            Form::Retry(trail) | Form::Aside(trail, _) => {
+                frame::fit_retry(copy::retry(content, trail), &content.payload, frame_max)
+            }
+            Form::DeadLetter(letter) => {
+                let properties = copy::dead_letter(content, &letter.cause, consumer, self.record.origin());
                 frame::fit_dead_letter(properties, &content.payload, frame_max, exchange.is_none())
             }
         };

@@ -1,5 +1,6 @@
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use lapin::types::ShortString;
@@ -59,7 +60,13 @@ pub(crate) struct Plan {
     pub held: ShortString,
     /// Shortest first.
     pub delays: Vec<(Duration, ShortString)>,
+    /// Where messages wait whose route or tenant is behind, by the engine's numbers.
+    pub side_queues: Vec<ShortString>,
+    /// What comes before the number in a side queue's name.
+    pub side_prefix: String,
     pub dead_letters: DeadLetters,
+    /// Further queues for dead letters.
+    pub destinations: Vec<ShortString>,
     pub max_hold: Duration,
 }
 
@@ -70,6 +77,28 @@ pub(crate) enum DeadLetters {
         name: ShortString,
         routing_key: Option<ShortString>,
     },
+}
+
+impl Plan {
+    /// Checks a queue's name for dead letters. An error reads on from the setting's key.
+    pub fn destination(&self, name: &str) -> Result<ShortString, String> {
+        let queue = printable(name).ok_or("must be a queue's name, of 1 to 255 bytes of printable text")?;
+        let why_not = if queue == self.source {
+            "is the source itself"
+        } else if self.is_retry_queue(&queue) {
+            "is one of this consumer's retry queues"
+        } else if name.starts_with("amq.") {
+            "starts with `amq.`, which RabbitMQ keeps for itself"
+        } else {
+            return Ok(queue);
+        };
+        Err(format!("{why_not}; name another queue"))
+    }
+
+    /// A side queue counts whatever its number, since one that is left over is read too.
+    fn is_retry_queue(&self, name: &ShortString) -> bool {
+        name.as_str().starts_with(&self.side_prefix) || self.retry_queues().iter().any(|queue| queue.name == name)
+    }
 }
 
 impl Amqp {
@@ -189,19 +218,33 @@ impl Amqp {
             due: own("retry.due")?,
             held: own("retry.held")?,
             delays: delays.collect::<Result<_, Error>>()?,
+            side_queues: Vec::new(),
+            side_prefix: format!("{prefix}.retry.aside."),
             dead_letters: self.dead_letters(own("dlq")?)?,
+            destinations: Vec::new(),
             max_hold,
         };
-        let retries = || plan.delays.iter().map(|(_, name)| name).chain([&plan.due, &plan.held]);
-        if retries().any(|name| *name == plan.source) {
+        if plan.is_retry_queue(&plan.source) {
             return Err(Error::setting("amqp.prefix", "gives a retry queue the source's name; choose another"));
         }
         if let DeadLetters::Queue(dlq) = &plan.dead_letters
-            && retries().chain([&plan.source]).any(|name| name == dlq)
+            && (plan.is_retry_queue(dlq) || *dlq == plan.source)
         {
             return Err(Error::setting("amqp.dlq", "is a queue that this consumer reads; choose another name"));
         }
         Ok(plan)
+    }
+
+    /// The plan, with the further queues that the engine asks for.
+    pub(crate) fn plan_with(&self, side_queues: usize, destinations: &[Arc<str>]) -> Result<Plan, Error> {
+        let plan = self.plan()?;
+        let side_queue = |number| name("amqp.prefix", format!("{}{number}", plan.side_prefix));
+        let destination = |name: &Arc<str>| plan.destination(name).map_err(|why| Error::setting("dead_letters", why));
+        Ok(Plan {
+            side_queues: (0..side_queues).map(side_queue).collect::<Result<_, _>>()?,
+            destinations: destinations.iter().map(destination).collect::<Result<_, _>>()?,
+            ..plan
+        })
     }
 
     fn checked_bindings(&self) -> Result<Vec<(ShortString, ShortString)>, Error> {
@@ -239,9 +282,11 @@ impl Amqp {
 }
 
 fn name(key: &str, name: String) -> Result<ShortString, Error> {
-    let printable = !name.is_empty() && !name.contains(char::is_control);
-    let name = ShortString::try_new(name).ok().filter(|_| printable);
-    name.ok_or_else(|| Error::setting(key, "must give names of 1 to 255 bytes of printable text"))
+    printable(&name).ok_or_else(|| Error::setting(key, "must give names of 1 to 255 bytes of printable text"))
+}
+
+fn printable(name: &str) -> Option<ShortString> {
+    ShortString::try_new(name).ok().filter(|_| !name.is_empty() && !name.contains(char::is_control))
 }
 
 fn routing_key(setting: &str, key: &str) -> Result<ShortString, Error> {
@@ -273,6 +318,18 @@ mod tests {
     }
 
     #[test]
+    fn a_destination_is_never_a_queue_that_is_read() {
+        let plan = orders().plan().unwrap();
+        assert!(plan.destination("rejected").is_ok() && plan.destination("steadfast.orders.dlq").is_ok());
+        let own = ["due", "held", "2s", "aside.7"].map(|last| format!("steadfast.orders.retry.{last}"));
+        for bad in
+            own.iter().map(String::as_str).chain(["", "a\0", &"q".repeat(256), "orders", "amq.rabbitmq.reply-to"])
+        {
+            assert!(plan.destination(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
     fn bad_settings_are_refused_by_key_and_secrets_stay_out() {
         for (amqp, expected) in [
             (Amqp::new("app:hunter2@127.0.0.1").queue("orders"), "amqp.url"),
@@ -292,6 +349,7 @@ mod tests {
             (orders().queue("q".repeat(256)), "amqp.queue"),
             (orders().queue("q".repeat(250)), "amqp.prefix"),
             (orders().dlq("orders"), "amqp.dlq"),
+            (orders().dlq("steadfast.orders.retry.aside.0"), "amqp.dlq"),
             (orders().max_hold(Duration::ZERO), "amqp.max_hold"),
         ] {
             let error = amqp.plan().err().unwrap();

@@ -9,7 +9,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, Connection, ExchangeKind};
 
 use crate::connection::within;
-use crate::fault::{Fault, channel_refusal};
+use crate::fault::{Fault, channel_refusal, is_missing};
 use crate::settings::{DeadLetters, Plan};
 use crate::topology::{Queue, quorum};
 
@@ -53,7 +53,7 @@ impl Setup<'_> {
             for queue in plan.retry_queues() {
                 self.retry_queue(&queue, plan.create_queues).await?;
             }
-            if let DeadLetters::Queue(name) = &plan.dead_letters {
+            for name in plan.dead_letter_queues() {
                 self.any_queue(name, plan.create_queues).await?;
             }
         }
@@ -178,8 +178,7 @@ fn durable() -> QueueDeclareOptions {
 fn refusal<T>(result: lapin::Result<T>) -> lapin::Result<Refusal> {
     let Err(error) = result else { return Ok(None) };
     match channel_refusal(&error) {
-        // A queue whose node is down is "not found" too, in other words, but it comes back.
-        Some((kind, why)) if kind != NOTFOUND || why.starts_with("NOT_FOUND - no ") => Ok(Some((kind, why.to_owned()))),
+        Some((kind, why)) if kind != NOTFOUND || is_missing(why) => Ok(Some((kind, why.to_owned()))),
         _ => Err(error),
     }
 }

@@ -28,8 +28,13 @@ impl Source for Amqp {
         Ok(Profile { waiting: WaitsIn::Broker { max_hold: self.plan()?.max_hold }, wake_on_ack: true, seed: None })
     }
 
+    fn check_destination(&self, _consumer: &str, name: &str) -> Result<(), String> {
+        // Other mistakes are for `profile` to report, under their own keys.
+        self.plan().map_or(Ok(()), |plan| plan.destination(name).map(drop))
+    }
+
     async fn run(self, link: Link<AmqpRecord>) -> Result<(), Error> {
-        let plan = Arc::new(self.plan()?);
+        let plan = Arc::new(self.plan_with(link.side_queues, &link.destinations)?);
         let address = plan.nodes.to_string();
         let (mut epoch, mut failures, mut wait) = (0, 0, Duration::ZERO);
         let (mut events, mut copies_were_stuck) = (Vec::new(), false);

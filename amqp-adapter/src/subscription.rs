@@ -21,6 +21,10 @@ impl Subscription {
         Self { queue: queue.clone(), active: None, ending: Vec::new() }
     }
 
+    pub fn queue(&self) -> &ShortString {
+        &self.queue
+    }
+
     pub fn prefetch(&self) -> Option<usize> {
         self.active.as_ref().map(|(_, prefetch)| *prefetch)
     }

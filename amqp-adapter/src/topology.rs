@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use crate::settings::Plan;
+use crate::settings::{DeadLetters, Plan};
 
 /// Each delay queue has one TTL, because only the message at a queue's head expires. The set is fixed, so waiting
 /// retries survive a change of schedule. A delay is made of several hops, and a short remainder waits in memory.
@@ -44,7 +44,17 @@ impl Plan {
             Queue { name, arguments }
         });
         let read = [Queue { name: &self.due, arguments: quorum() }, Queue { name: &self.held, arguments: one_reader }];
-        read.into_iter().chain(delays).collect()
+        let side_queues = self.side_queues.iter().map(|name| Queue { name, arguments: quorum() });
+        read.into_iter().chain(side_queues).chain(delays).collect()
+    }
+
+    /// Each occurs once.
+    pub fn dead_letter_queues(&self) -> impl Iterator<Item = &ShortString> {
+        let usual = match &self.dead_letters {
+            DeadLetters::Queue(name) => Some(name),
+            DeadLetters::Exchange { .. } => None,
+        };
+        usual.into_iter().chain(self.destinations.iter().filter(move |name| Some(*name) != usual))
     }
 }
 

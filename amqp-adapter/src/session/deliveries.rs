@@ -51,6 +51,11 @@ impl Session {
         while let Poll::Ready(delivery) = self.due.poll_next(cx) {
             self.receive(delivery?, Queue::Due);
         }
+        for place in 0..self.side_queues.len() {
+            while let Poll::Ready(delivery) = self.side_queues.poll_next(place, cx) {
+                self.receive(delivery?, Queue::Side(place));
+            }
+        }
         while let Poll::Ready(delivery) = self.source.poll_next(cx) {
             self.receive(delivery?, Queue::Source);
         }
@@ -70,9 +75,11 @@ impl Session {
             if queue == Queue::Source { (content, Trail::default()) } else { copy::restore(content) };
         trail.returns = trail.returns.saturating_add(returns);
         let record = AmqpRecord::new(&self.plan, self.epoch, tag, content);
-        // A probe is empty.
-        if record.size() > 0 {
-            self.prefetch.count_delivery(record.size());
+        match queue {
+            Queue::Side(place) => self.side_queues.count_delivery(place, tag, record.size()),
+            // A probe is empty.
+            _ if record.size() == 0 => {}
+            _ => self.prefetch.count_delivery(record.size()),
         }
         if queue == Queue::Held {
             let now = Instant::now();
@@ -80,7 +87,7 @@ impl Session {
             return self.held.receive(now, tag, record, trail);
         }
         trail.stamp = None;
-        let waiting = (queue == Queue::Due).then(|| trail.state.waiting(SystemTime::now()));
+        let waiting = (queue != Queue::Source).then(|| trail.state.waiting(SystemTime::now()));
         let hops = waiting.is_some_and(|waiting| waiting.delay > LONGEST_REMAINDER && waiting.delay <= MAX_DELAY);
         // Each return counts toward the source's delivery limit, at which it discards the message.
         let needs_rescue = queue == Queue::Source && redelivered;
@@ -99,7 +106,8 @@ impl Session {
             trail.stamp = (!hops && trail.is_suspect()).then(Stamp::unowned);
             self.outbox.push(Job { record, form: Form::Retry(trail), id: None });
         } else {
-            self.events.push(Event::Delivered(Delivery { record, epoch: self.epoch, waiting }));
+            let event = if matches!(queue, Queue::Side(_)) { Event::Returned } else { Event::Delivered };
+            self.events.push(event(Delivery { record, epoch: self.epoch, waiting }));
         }
     }
 

@@ -1,6 +1,7 @@
 //! One spell of consuming, on one channel.
 
 mod deliveries;
+mod standing;
 mod subscriptions;
 
 use std::future::poll_fn;
@@ -11,22 +12,26 @@ use std::time::{Duration, SystemTime};
 
 use deliveries::Rescues;
 use futures_util::future::try_join_all;
+use futures_util::stream::BoxStream;
 use lapin::Channel;
 use lapin::options::BasicAckOptions;
+use lapin::types::ShortString;
+use standing::Standing;
 use steadfast::Order;
 use steadfast::adapter::{Command, Epoch, Event, Flow, Lease, Link, RetryState};
-use subscriptions::Standing;
 use tokio::time::{Instant, Sleep};
 
 use crate::acks::{Ack, Acks};
 use crate::connection::{Connection, Fault, connect};
 use crate::held::Held;
+use crate::leftovers;
 use crate::outbox::Outbox;
 use crate::prefetch::Prefetch;
 use crate::probation::Probation;
 use crate::publisher::{Form, Job, Publisher};
 use crate::record::AmqpRecord;
 use crate::settings::Plan;
+use crate::side_queues::SideQueues;
 use crate::subscription::Subscription;
 use crate::trail::{self, Trail};
 
@@ -45,11 +50,13 @@ pub(crate) struct Session {
     epoch: Epoch,
     /// Messages keep their order, so only the held queue's active consumer reads the source.
     ordered: bool,
-    connection: Connection,
+    connection: Arc<Connection>,
     channel: Channel,
     source: Subscription,
     due: Subscription,
     held_queue: Subscription,
+    side_queues: SideQueues,
+    leftovers: BoxStream<'static, Vec<ShortString>>,
     held: Held<Arc<AmqpRecord>>,
     standing: Standing,
     lease: Lease,
@@ -75,29 +82,36 @@ enum Queue {
     Source,
     Due,
     Held,
+    /// By its place among those that are read.
+    Side(usize),
 }
 
 impl Session {
     /// Publishing must work first, or failed messages would only pile up.
     pub async fn open(plan: &Arc<Plan>, link: &Link<AmqpRecord>, epoch: Epoch) -> Result<Self, Fault> {
         let publisher = Publisher::connect(Arc::clone(plan), &link.consumer, link.health.clone()).await?;
-        let connection = connect(plan, format!("steadfast {}", link.consumer)).await?;
+        let connection = Arc::new(connect(plan, format!("steadfast {}", link.consumer)).await?);
         let (channel, now) = (connection.create_channel().await?, Instant::now());
         let mut held_queue = Subscription::new(&plan.held);
         held_queue.change(&channel, Some(usize::MAX)).await?;
+        let side_queues = SideQueues::new(&plan.side_queues, link.limits);
+        let mut prefetch = Prefetch::new(link.limits);
+        prefetch.cut_buffer(side_queues.parts_for_source());
         Ok(Self {
             plan: Arc::clone(plan),
             epoch,
             ordered: link.order != Order::None,
+            leftovers: leftovers::watch(Arc::clone(plan), Arc::clone(&connection)),
             connection,
             channel,
             source: Subscription::new(&plan.source),
             due: Subscription::new(&plan.due),
             held_queue,
+            side_queues,
             held: Held::new(trail::new_writer()),
             standing: Standing::new(now),
             lease: Lease::new(now.into_std()),
-            prefetch: Prefetch::new(link.limits),
+            prefetch,
             probation: Probation::NotBegun,
             acks: Acks::default(),
             outbox: Outbox::new(publisher, link.health.clone()),
@@ -148,10 +162,13 @@ impl Session {
         if self.ordered {
             self.lease.renew(Instant::now().into_std(), |lease| link.vouch(lease));
         }
+        self.poll_leftovers(cx);
         loop {
             self.poll_deliveries(cx)?;
             let events = if self.probation.is_over() { &mut self.events } else { &mut Vec::new() };
             self.flow = link.exchange(cx.waker(), events, &mut self.commands);
+            self.prefetch.follow(self.flow.concurrency);
+            self.side_queues.follow(self.flow.concurrency);
             self.obey();
             if self.poll_copies(cx).is_ready() || self.deliver_held() {
                 continue;
@@ -183,8 +200,12 @@ impl Session {
                 Command::Requeue(id, record, waiting) if record.epoch == self.epoch => {
                     self.outbox.push(Job { record, form: Form::Retry(Trail::of(state(waiting))), id: Some(id) });
                 }
+                Command::SetAside(id, record, attempts, number) if record.epoch == self.epoch => {
+                    let trail = Trail::of(RetryState { attempts, due: 0 });
+                    self.outbox.push(Job { record, form: Form::Aside(trail, number), id: Some(id) });
+                }
                 Command::DeadLetter(id, record, letter) if record.epoch == self.epoch => {
-                    self.outbox.push(Job { record, form: Form::DeadLetter(letter.cause), id: Some(id) });
+                    self.outbox.push(Job { record, form: Form::DeadLetter(letter), id: Some(id) });
                 }
                 Command::Flush => self.flush_wanted = true,
                 Command::Close => self.closing = true,
@@ -196,13 +217,21 @@ impl Session {
 
     /// Publishes, and settles what has been stored. It is ready if that left something for the engine.
     fn poll_copies(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.acks.finished() == 0 {
+            self.held.make_copies();
+        }
         for (record, trail) in self.held.out.copies.drain(..) {
             self.outbox.push(Job { record, form: Form::Retry(trail), id: None });
         }
         let polled = self.outbox.poll_stored(cx).map(|stored| {
             for Job { record, form, id } in stored {
-                // A copy that this channel keeps is settled when it comes back.
-                if !matches!(form, Form::Retry(trail) if self.held.is_mine(&trail)) {
+                let stays = match form {
+                    // A copy that this channel keeps is settled when it comes back.
+                    Form::Retry(trail) => self.held.is_mine(&trail),
+                    Form::Aside(..) => false,
+                    Form::DeadLetter(letter) => letter.holds_key,
+                };
+                if !stays {
                     self.held.finish(record.tag);
                 }
                 self.rescues.stored(record.tag);
@@ -210,7 +239,10 @@ impl Session {
             }
         });
         self.standing.awaits_publishing &= !self.outbox.is_empty();
-        self.held.out.acks.drain(..).for_each(|tag| self.acks.finish(tag));
+        for tag in self.held.out.acks.drain(..) {
+            self.acks.finish(tag);
+            self.side_queues.finish(tag);
+        }
         polled
     }
 
@@ -228,7 +260,9 @@ impl Session {
         let stored_lately = std::mem::replace(&mut self.standing.has_stored, self.held.has_stored());
         let acks = if self.ordered && stored_lately { self.acks.take_in_order() } else { self.acks.take() };
         let send = |Ack { tag, multiple }| self.channel.basic_ack(tag, BasicAckOptions { multiple });
-        try_join_all(acks.into_iter().map(send)).await.map(drop)
+        try_join_all(acks.into_iter().map(send)).await?;
+        self.held.make_copies();
+        Ok(())
     }
 
     /// A quorum queue applies acks in the background, and closing the channel overtakes them. The calls that it would
@@ -238,6 +272,9 @@ impl Session {
         for _ in 0..ACK_ROUNDS {
             self.source.count_consumers(&self.channel).await?;
             self.due.count_consumers(&self.channel).await?;
+            for side_queue in self.side_queues.that_delivered() {
+                side_queue.count_consumers(&self.channel).await?;
+            }
             self.held_queue.write_through(&self.channel).await?;
         }
         Ok(())
@@ -247,17 +284,7 @@ impl Session {
         while self.next_change().is_some() {
             self.change_subscription().await?;
         }
-        let last_copies = poll_fn(|cx| {
-            loop {
-                self.poll_deliveries(cx)?;
-                match self.poll_copies(cx) {
-                    _ if !self.outbox.is_busy() && self.held.is_settled() => return Poll::Ready(Ok::<_, Fault>(())),
-                    Poll::Ready(()) => {}
-                    Poll::Pending => return Poll::Pending,
-                }
-            }
-        });
-        tokio::time::timeout(LAST_COPIES, last_copies).await.unwrap_or(Ok(()))?;
+        tokio::time::timeout(LAST_COPIES, self.store_last_copies()).await.unwrap_or(Ok(()))?;
         self.send_acks().await?;
         if self.last_ack.is_some_and(|sent| sent.elapsed() < ACKS_APPLIED_WITHIN) {
             self.await_acks().await?;
@@ -265,5 +292,25 @@ impl Session {
         // The held queue's consumer is never cancelled: the next would begin before this one's messages were back.
         self.channel.close(200, "OK".into()).await?;
         Ok(self.connection.close(200, "OK".into()).await?)
+    }
+
+    async fn store_last_copies(&mut self) -> Result<(), Fault> {
+        while poll_fn(|cx| self.poll_last_copies(cx)).await? {
+            self.send_acks().await?;
+        }
+        Ok(())
+    }
+
+    /// Ends when all are stored, or else says that acks must go first.
+    fn poll_last_copies(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Fault>> {
+        loop {
+            self.poll_deliveries(cx)?;
+            match self.poll_copies(cx) {
+                _ if !self.outbox.is_busy() && self.held.is_settled() => return Poll::Ready(Ok(false)),
+                _ if self.acks.finished() > 0 => return Poll::Ready(Ok(true)),
+                Poll::Ready(()) => {}
+                Poll::Pending => return Poll::Pending,
+            }
+        }
     }
 }

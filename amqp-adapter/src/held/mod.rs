@@ -23,6 +23,8 @@ pub(crate) struct Held<R> {
     last_place: i64,
     /// In the order in which they finished, which their acks must keep.
     finished: VecDeque<Tag>,
+    /// Those whose copies have yet to be made.
+    to_copy: Vec<Tag>,
     awaited: usize,
     unstored: usize,
     pub out: Output<R>,
@@ -46,6 +48,7 @@ struct Entry<R> {
     /// The version of its newest copy, which may be on its way.
     version: i64,
     receipt: Option<Receipt>,
+    needs_copy: bool,
     is_finished: bool,
 }
 
@@ -68,6 +71,7 @@ impl<R: Clone> Held<R> {
             by_id: HashMap::new(),
             last_place: 0,
             finished: VecDeque::new(),
+            to_copy: Vec::new(),
             awaited: 0,
             unstored: 0,
             out: Output { deliveries: VecDeque::new(), copies: Vec::new(), receipts: Vec::new(), acks: Vec::new() },
@@ -90,9 +94,9 @@ impl<R: Clone> Held<R> {
         self.entries.len()
     }
 
-    /// Whether no copy is on its way.
+    /// Whether no copy is on its way, or yet to be made.
     pub fn is_settled(&self) -> bool {
-        self.awaited == 0
+        self.awaited == 0 && self.to_copy.is_empty()
     }
 
     /// Whether any message is still only in another queue.
@@ -114,7 +118,17 @@ impl<R: Clone> Held<R> {
 
     fn insert(&mut self, tag: Tag, record: R, trail: Trail, id: (i64, i64), delivery: (Tag, Instant, i64)) {
         let (Trail { state, returns, .. }, version) = (trail, delivery.2);
-        let entry = Entry { record, state, returns, id, delivery, version, receipt: None, is_finished: false };
+        let entry = Entry {
+            record,
+            state,
+            returns,
+            id,
+            delivery,
+            version,
+            receipt: None,
+            needs_copy: false,
+            is_finished: false,
+        };
         self.entries.insert(tag, entry);
     }
 
@@ -166,7 +180,7 @@ impl<R: Clone> Held<R> {
         self.unstored -= usize::from(old_version == 0);
         if !entry.is_awaited() {
             self.awaited -= 1;
-            self.out.receipts.extend(entry.receipt.take());
+            self.out.receipts.extend(entry.receipt.take_if(|_| !entry.needs_copy));
             self.release();
         }
     }
@@ -183,7 +197,22 @@ impl<R: Clone> Held<R> {
     }
 
     pub fn store(&mut self, tag: Tag) {
-        let Some(entry) = self.entries.get_mut(&tag).filter(|entry| !entry.is_finished) else { return };
+        if self.entries.get_mut(&tag).is_some_and(|entry| !std::mem::replace(&mut entry.needs_copy, true)) {
+            self.to_copy.push(tag);
+        }
+    }
+
+    /// Call it when every ack that was taken from the output has been sent. A copy that overtook the acks of its key
+    /// could leave the held queue with the first message and the third, and a crash would then skip the second.
+    pub fn make_copies(&mut self) {
+        if self.finished.is_empty() && self.out.acks.is_empty() {
+            std::mem::take(&mut self.to_copy).into_iter().for_each(|tag| self.make_copy(tag));
+        }
+    }
+
+    fn make_copy(&mut self, tag: Tag) {
+        let Some(entry) = self.entries.get_mut(&tag) else { return };
+        entry.needs_copy = false;
         self.awaited += usize::from(!entry.is_awaited());
         entry.version = entry.version.saturating_add(1);
         self.by_id.insert(entry.id, tag);
@@ -231,93 +260,4 @@ impl<R: Clone> Held<R> {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    const MESSAGES: u32 = 8;
-
-    /// The messages of one key, numbered in order, and one consumer of them.
-    struct Model {
-        /// What the queues hold, each with the tag under which it is unacknowledged.
-        source: Vec<(u32, Tag)>,
-        held_queue: Vec<(u32, Trail, Tag)>,
-        held: Held<(u32, Tag)>,
-        tags: Tag,
-        /// The next message that has never finished.
-        next: u32,
-        last_finished: Option<u32>,
-    }
-
-    impl Model {
-        fn tag(&mut self) -> Tag {
-            self.tags += 1;
-            self.tags
-        }
-
-        fn take_over(&mut self) {
-            let (now, writer) = (Instant::now(), self.tag().cast_signed());
-            self.held = Held::new((writer, writer));
-            for index in 0..self.held_queue.len() {
-                let ((number, trail, _), tag) = (self.held_queue[index], self.tag());
-                self.held_queue[index].2 = tag;
-                self.held.receive(now, tag, (number, tag), trail);
-            }
-            let (probe, tag) = (self.held.probe(), self.tag());
-            self.held.receive(now, tag, (0, tag), probe);
-            for index in 0..self.source.len() {
-                let (number, tag) = (self.source[index].0, self.tag());
-                self.source[index].1 = tag;
-                self.held.track(now, tag, (number, tag), Trail::default());
-            }
-        }
-
-        fn step(&mut self, step: u8) {
-            let out = &mut self.held.out;
-            match step {
-                0 => self.take_over(),
-                // A key that fails stores all of its messages.
-                1 => Vec::from_iter(out.deliveries.iter().map(|((_, tag), _)| *tag))
-                    .into_iter()
-                    .for_each(|tag| self.held.store(tag)),
-                2..=4 if !out.copies.is_empty() => {
-                    let (((number, _), trail), tag) = (out.copies.remove(0), self.tag());
-                    self.held_queue.push((number, trail, tag));
-                    self.held.receive(Instant::now(), tag, (number, tag), trail);
-                }
-                5..=7 if !out.acks.is_empty() => {
-                    let acked = out.acks.remove(0);
-                    self.source.retain(|&(_, tag)| tag != acked);
-                    self.held_queue.retain(|&(.., tag)| tag != acked);
-                }
-                8 => {
-                    let Some(((number, tag), _)) = out.deliveries.pop_front() else { return };
-                    assert!(number <= self.next, "{number} overtook {}", self.next);
-                    (self.next, self.last_finished) = (self.next.max(number + 1), Some(number));
-                    self.held.finish(tag);
-                }
-                _ => {}
-            }
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
-
-        #[test]
-        fn a_crash_at_any_step_loses_nothing_and_the_key_ends_on_its_last_message(
-            steps in prop::collection::vec(prop_oneof![1 => Just(0_u8), 2 => Just(1), 30 => 2..9_u8], 0..120),
-        ) {
-            let source = (0..MESSAGES).map(|number| (number, 0)).collect();
-            let held = Held::new((0, 0));
-            let mut model = Model { source, held_queue: Vec::new(), held, tags: 0, next: 0, last_finished: None };
-            let to_the_end = [2, 5, 8].into_iter().cycle().take(3000);
-            [0].into_iter().chain(steps).chain(to_the_end).for_each(|step| model.step(step));
-            prop_assert_eq!((model.next, model.last_finished), (MESSAGES, Some(MESSAGES - 1)));
-            prop_assert_eq!((model.source.len(), model.held_queue.len(), model.held.len()), (0, 0, 0));
-            prop_assert!(model.held.is_settled() && !model.held.has_unstored() && !model.held.has_stored());
-        }
-    }
-}
+mod tests;
