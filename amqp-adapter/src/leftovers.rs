@@ -1,7 +1,7 @@
 //! Finds the side queues that this consumer does not fill: those of a deployment that had more routes.
 //!
 //! AMQP cannot list queues, so they are asked for by number until one is missing. The broker logs that as an error, so
-//! it is done only at first, and when a replica has come or gone.
+//! it is done only at first, and when a replica has begun or ceased to read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ struct Search {
     connection: Arc<Connection>,
     /// Its own, because asking for a missing queue closes it.
     channel: Option<Channel>,
-    /// How many there were at the last search. Each is a consumer of the held queue.
+    /// How many there were at the last search. The due queue tells; the held queue counts only its active one.
     replicas: Option<u32>,
     found: Vec<ShortString>,
     pause: Duration,
@@ -47,7 +47,7 @@ pub(crate) fn watch(plan: Arc<Plan>, connection: Arc<Connection>) -> BoxStream<'
 
 impl Search {
     async fn look(&mut self) -> lapin::Result<Vec<ShortString>> {
-        let replicas = self.inspect(self.plan.held.clone()).await?.map(|held| held.consumer_count());
+        let replicas = self.inspect(self.plan.due.clone()).await?.map(|due| due.consumer_count());
         if replicas != self.replicas {
             self.find_more().await?;
             self.replicas = replicas;

@@ -99,9 +99,9 @@ impl<R: Clone> Held<R> {
         self.awaited == 0 && self.to_copy.is_empty()
     }
 
-    /// Whether any message is still only in another queue.
-    pub fn has_unstored(&self) -> bool {
-        self.unstored > 0
+    /// How many messages are still only in another queue.
+    pub fn unstored(&self) -> usize {
+        self.unstored
     }
 
     pub fn has_stored(&self) -> bool {

@@ -131,6 +131,6 @@ proptest! {
         [Step::Crash].into_iter().chain(steps).chain(round.cycle().take(600)).for_each(|step| model.step(step));
         prop_assert_eq!(model.next, [EACH_KEY; KEYS]);
         prop_assert_eq!((model.source.len(), model.held_queue.len(), model.held.len()), (0, 0, 0));
-        prop_assert!(model.held.is_settled() && !model.held.has_unstored() && !model.held.has_stored());
+        prop_assert!(model.held.is_settled() && model.held.unstored() == 0 && !model.held.has_stored());
     }
 }

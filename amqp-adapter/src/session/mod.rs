@@ -170,7 +170,7 @@ impl Session {
             self.prefetch.follow(self.flow.concurrency);
             self.side_queues.follow(self.flow.concurrency);
             self.obey();
-            if self.poll_copies(cx).is_ready() || self.deliver_held() {
+            if self.poll_copies(cx).is_ready() || self.deliver_held() || self.look_further() {
                 continue;
             }
             if !self.probation.poll_end(cx, self.outbox.is_busy() || !self.held.is_settled()) {

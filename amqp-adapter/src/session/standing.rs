@@ -146,7 +146,7 @@ impl Session {
     async fn count_rivals(&mut self, health: &Health, active_for: Duration) -> Result<(), Fault> {
         let consumers = self.source.count_consumers(&self.channel).await?;
         // A quorum queue counts a cancelled consumer until its deliveries are acknowledged.
-        let is_counted = self.source.prefetch().is_some() || self.held.has_unstored();
+        let is_counted = self.source.prefetch().is_some() || self.held.unstored() > 0;
         self.standing.is_alone = consumers <= u32::from(is_counted);
         if self.standing.is_alone {
             health.resolved(SUBJECT);

@@ -59,8 +59,20 @@ impl Session {
         // At first, to move what the last consumer returned before any of it runs.
         let is_wanted = (!has_read && self.has_room_to_hold()) || self.is_flowing();
         let may_begin = is_alone && !awaits_publishing && !self.closing;
-        let is_clear = !self.held.has_unstored() && !self.source.is_ending();
+        let is_clear = self.held.unstored() == 0 && !self.source.is_ending();
         (is_wanted && may_begin && is_clear).then_some((Queue::Source, Some(ORDERED_PREFETCH)))
+    }
+
+    /// The ordered prefetch is fixed, so only storing what fills it brings a better probe. Says whether it did that.
+    pub(super) fn look_further(&mut self) -> bool {
+        let is_stuck = self.flow.intake == Intake::Looking
+            && self.held.unstored() >= ORDERED_PREFETCH
+            && self.held.is_settled()
+            && self.is_flowing();
+        if is_stuck {
+            self.held.store_all();
+        }
+        is_stuck
     }
 
     pub(super) fn has_room_to_hold(&self) -> bool {
