@@ -10,7 +10,7 @@ use steadfast::testing::{DeadLetter, TestMessage};
 use steadfast_amqp::Amqp;
 
 use crate::servers::{self, Server};
-use crate::{Broker, clean_up, parse_dead_letter, rabbitmqctl, unique_name};
+use crate::{Broker, RealBroker, clean_up, parse_dead_letter, rabbitmqctl, unique_name};
 
 /// A quorum queue on a real RabbitMQ, behind a fanout exchange of the same name.
 pub struct AmqpFixture {
@@ -147,13 +147,32 @@ impl Broker for AmqpFixture {
     }
 
     async fn dead_letters(&self) -> Vec<DeadLetter> {
+        self.dead_letters_at(&self.own_queue("dlq")).await
+    }
+}
+
+impl RealBroker for AmqpFixture {
+    async fn create_undivided() -> Self {
+        Self::create().await
+    }
+
+    fn destination(&self) -> String {
+        self.own_queue("refused")
+    }
+
+    async fn dead_letters_at(&self, queue: &str) -> Vec<DeadLetter> {
         let parse = |delivery: Delivery| {
             let headers = delivery.properties.headers().iter().flat_map(FieldTable::inner);
             let texts = headers
                 .filter_map(|(name, value)| Some((name.to_string(), value.as_long_string()?.as_bytes().to_vec())));
-            parse_dead_letter(TestMessage { key: None, headers: texts.collect(), payload: delivery.data })
+            parse_dead_letter(TestMessage {
+                key: None,
+                headers: texts.collect(),
+                payload: delivery.data,
+                is_tombstone: false,
+            })
         };
-        self.peek(&self.own_queue("dlq")).await.into_iter().map(parse).collect()
+        self.peek(queue).await.into_iter().map(parse).collect()
     }
 }
 
@@ -161,7 +180,7 @@ impl Drop for AmqpFixture {
     fn drop(&mut self) {
         let own = Self::DELAY_QUEUES
             .into_iter()
-            .chain(["retry.due", "retry.held", "dlq"])
+            .chain(["retry.due", "retry.held", "retry.aside.0", "retry.aside.1", "retry.aside.2", "dlq", "refused"])
             .map(|suffix| self.own_queue(suffix));
         let exchanges = [self.queue.clone(), self.team_dlx()];
         let queues: Vec<_> = own.chain(exchanges.clone()).collect();

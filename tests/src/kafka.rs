@@ -12,7 +12,7 @@ use steadfast::testing::{DeadLetter, TestMessage};
 use steadfast_kafka::Kafka;
 
 use crate::servers::{self, Server};
-use crate::{Broker, CONSUMER, clean_up, eventually, parse_dead_letter, unique_name};
+use crate::{Broker, CONSUMER, RealBroker, clean_up, eventually, parse_dead_letter, unique_name};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -34,6 +34,24 @@ pub struct KafkaFixture {
 impl KafkaFixture {
     /// The source's partitions.
     pub const PARTITIONS: i32 = 4;
+
+    async fn with_partitions(partitions: i32) -> Self {
+        let server = servers::kafka().await;
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &server.address).set("enable.idempotence", "true");
+        let topic = unique_name();
+        let fixture = Self {
+            brokers: server.address.clone(),
+            group: format!("{topic}-{CONSUMER}"),
+            topic,
+            producer: config.set("message.max.bytes", "100000000").create().unwrap(),
+            admin: config.create().unwrap(),
+            _server: server,
+        };
+        // The test broker would delete a record with an old timestamp within a second.
+        fixture.create_topic(&fixture.topic, partitions, &[("retention.ms", "-1")]).await;
+        fixture
+    }
 
     /// The retry topic's name.
     pub fn retry_topic(&self) -> String {
@@ -133,21 +151,7 @@ impl Broker for KafkaFixture {
     const KEEPS_ORDER: bool = true;
 
     async fn create() -> Self {
-        let server = servers::kafka().await;
-        let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", &server.address).set("enable.idempotence", "true");
-        let topic = unique_name();
-        let fixture = Self {
-            brokers: server.address.clone(),
-            group: format!("{topic}-{CONSUMER}"),
-            topic,
-            producer: config.set("message.max.bytes", "100000000").create().unwrap(),
-            admin: config.create().unwrap(),
-            _server: server,
-        };
-        // The test broker would delete a record with an old timestamp within a second.
-        fixture.create_topic(&fixture.topic, Self::PARTITIONS, &[("retention.ms", "-1")]).await;
-        fixture
+        Self::with_partitions(Self::PARTITIONS).await
     }
 
     fn source(&self) -> Kafka {
@@ -170,17 +174,32 @@ impl Broker for KafkaFixture {
     }
 
     async fn dead_letters(&self) -> Vec<DeadLetter> {
+        self.dead_letters_at(&self.dlq_topic()).await
+    }
+}
+
+impl RealBroker for KafkaFixture {
+    async fn create_undivided() -> Self {
+        Self::with_partitions(1).await
+    }
+
+    fn destination(&self) -> String {
+        format!("{}-refused", self.topic)
+    }
+
+    async fn dead_letters_at(&self, topic: &str) -> Vec<DeadLetter> {
         let parse = |record: &OwnedMessage| {
             let headers = record.headers().into_iter().flat_map(Headers::iter);
             parse_dead_letter(TestMessage {
                 key: record.key().map(<[u8]>::to_vec),
                 payload: record.payload().unwrap_or_default().to_vec(),
+                is_tombstone: record.payload().is_none(),
                 headers: headers
                     .map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec()))
                     .collect(),
             })
         };
-        self.records(&self.dlq_topic()).await.iter().map(parse).collect()
+        self.records(topic).await.iter().map(parse).collect()
     }
 }
 

@@ -17,7 +17,7 @@ pub use amqp_control::{AMQP_PASSWORD, amqp_certificate, rabbitmqctl, restart_rab
 pub use group::Group;
 pub use kafka::KafkaFixture;
 pub use kafka_access::{Listener, certificate, unsigned_jwt};
-use steadfast::adapter::{Reason, Source};
+use steadfast::adapter::Source;
 use steadfast::testing::{DeadLetter, MemoryBroker, TestMessage};
 
 /// The consumer's name in every test, and so the Kafka group's last part.
@@ -38,6 +38,16 @@ pub trait Broker: Sized {
     fn publish(&self, messages: &[TestMessage]) -> impl Future<Output = ()>;
     /// The dead letters so far. Reading leaves them in place.
     fn dead_letters(&self) -> impl Future<Output = Vec<DeadLetter>>;
+}
+
+/// What a test needs of a real broker besides.
+pub trait RealBroker: Broker {
+    /// Makes an empty source that is one partition or queue.
+    fn create_undivided() -> impl Future<Output = Self>;
+    /// The name of a further topic or queue for dead letters. It is removed with the fixture.
+    fn destination(&self) -> String;
+    /// The dead letters there so far.
+    fn dead_letters_at(&self, name: &str) -> impl Future<Output = Vec<DeadLetter>>;
 }
 
 impl Broker for MemoryBroker {
@@ -85,14 +95,13 @@ fn parse_dead_letter(mut message: TestMessage) -> DeadLetter {
         value
     };
     let header = |name: &str| find(name).unwrap_or_else(|| panic!("a dead letter has no {name}"));
-    let reasons =
-        [Reason::Exhausted, Reason::Timeout, Reason::Panic, Reason::Crash, Reason::Rejected, Reason::Malformed];
     message.key = message.key.or(find("steadfast-origin-routing-key").map(String::into_bytes));
     DeadLetter {
         message,
-        reason: reasons.into_iter().find(|reason| reason.to_string() == header("steadfast-reason")).unwrap(),
+        reason: serde_json::from_value(header("steadfast-reason").into()).unwrap(),
         attempts: header("steadfast-attempts").parse().unwrap(),
         error: header("steadfast-error"),
+        destination: None,
     }
 }
 

@@ -5,42 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use steadfast::adapter::Reason;
-use steadfast::testing::{MemoryBroker, TestMessage, guarantees};
-use steadfast::{BreakerState, Buffer, Dedup, Downstream, Failure, Message, Order, Retry};
-use steadfast_tests::{AmqpFixture, Broker, KafkaFixture, eventually};
+use steadfast::testing::{TestMessage, guarantees};
+use steadfast::{Breaker, BreakerState, Buffer, Dedup, Downstream, Failure, Message, Order, Retry};
+use steadfast_tests::{Broker, eventually};
 use tokio::time::{Instant, sleep};
 
 use crate::scene::{Running, Scene, fail_if, ms, number, numbered, quick_retry};
-
-macro_rules! on_every_broker {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            use super::*;
-
-            #[tokio::test(start_paused = true)]
-            async fn memory() {
-                super::$test::<MemoryBroker>().await;
-            }
-
-            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-            async fn kafka() {
-                super::$test::<KafkaFixture>().await;
-            }
-
-            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-            async fn rabbitmq() {
-                super::$test::<AmqpFixture>().await;
-            }
-        }
-    )+};
-}
+use crate::suite::{on_every_broker, on_real_brokers_with_and_without_order};
 
 on_every_broker!(
     no_loss_through_crashes,
     key_order_through_retries_and_a_restart,
     outages_are_free,
     poison_is_contained,
-    a_run_of_poison_does_not_hold_the_breaker_open,
     on_time_beside_longer_delays,
     clean_handover_under_load,
     a_stop_cuts_off_hung_calls_free_of_charge,
@@ -48,6 +25,11 @@ on_every_broker!(
     faithful_copies,
     duplicates_are_dropped_only_after_a_success,
     consumers_share_a_bulkhead,
+);
+
+on_real_brokers_with_and_without_order!(
+    a_run_of_poison_does_not_hold_the_breaker_open,
+    a_flapping_downstream_dead_letters_nothing,
 );
 
 async fn flaky(message: Message) -> Result<(), Failure> {
@@ -168,11 +150,12 @@ async fn poison_is_contained<B: Broker>() {
     }
 }
 
-async fn a_run_of_poison_does_not_hold_the_breaker_open<B: Broker>() {
+async fn a_run_of_poison_does_not_hold_the_breaker_open<B: Broker>(order: Order) {
     let scene = Scene::<B>::new().await;
     let is_poison = |payload: &[u8]| (500..1500).contains(&number(payload));
-    scene.publish(numbered(0..3000, 3000)).await;
-    let running = scene.start(scene.consumer(), move |message| async move { fail_if(is_poison(message.payload())) });
+    scene.publish(numbered(0..3000, 2000)).await;
+    let running =
+        scene.start(scene.consumer().order(order), move |message| async move { fail_if(is_poison(message.payload())) });
     let mut next = 3000;
     eventually("the poison is dead-lettered", async || {
         scene.publish(numbered(next..next + 1, 3000)).await;
@@ -182,7 +165,45 @@ async fn a_run_of_poison_does_not_hold_the_breaker_open<B: Broker>() {
     .await;
     scene.until_successes(next as usize - 1000).await;
     running.stop().await;
-    guarantees::poison_is_contained(&scene.evidence().await, |message| is_poison(&message.payload)).unwrap();
+    let evidence = scene.evidence().await;
+    guarantees::poison_is_contained(&evidence, |message| is_poison(&message.payload)).unwrap();
+    guarantees::no_loss(&evidence).unwrap();
+    if order == Order::Key {
+        guarantees::key_order(&evidence).unwrap();
+    }
+}
+
+async fn a_flapping_downstream_dead_letters_nothing<B: Broker>(order: Order) {
+    let scene = Scene::<B>::new().await;
+    let down = Arc::new(AtomicBool::new(false));
+    let is_down = Arc::clone(&down);
+    let breaker = Breaker::default().open_for(ms(200)).max_open_for(ms(400));
+    let downstream = Downstream::new("d").concurrency(8).breaker(breaker);
+    // Unless failures are refunded, these attempts last a twentieth of one outage.
+    let consumer = scene.consumer().order(order).downstream(downstream).retry(Retry::exponential(ms(50)).attempts(2));
+    let running = scene.start(consumer, move |_| async move {
+        let fails = is_down.load(SeqCst);
+        sleep(ms(10)).await;
+        fail_if(fails)
+    });
+    for first in (0..1500).step_by(300) {
+        // Each outage begins among calls, with some of the last one's messages still waiting.
+        scene.publish(numbered(first..first + 300, 60)).await;
+        scene.until_successes(first as usize + 100).await;
+        down.store(true, SeqCst);
+        sleep(ms(1000)).await;
+        down.store(false, SeqCst);
+    }
+    running.until("all is settled", |status| status.stats.succeeded + status.stats.dead_lettered == 1500).await;
+    running.stop().await;
+
+    let evidence = scene.evidence().await;
+    assert_eq!(evidence.dead_letters, []);
+    assert!(evidence.calls.len() >= 1500 + 25, "the outages were not felt");
+    guarantees::no_loss(&evidence).unwrap();
+    if order == Order::Key {
+        guarantees::key_order(&evidence).unwrap();
+    }
 }
 
 async fn on_time_beside_longer_delays<B: Broker>() {

@@ -5,19 +5,21 @@ use std::time::Duration;
 
 use steadfast::testing::guarantees::Evidence;
 use steadfast::testing::{History, TestMessage};
-use steadfast::{Consumer, Error, Failure, Message, Monitor, Phase, Retry, Runner, Stats};
-use steadfast_tests::{Broker, CONSUMER, eventually};
+use steadfast::{Consumer, Control, Error, Failure, Handler, Message, Monitor, Phase, Retry, Runner, Stats};
+use steadfast_tests::{Broker, CONSUMER, RealBroker, eventually};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, oneshot};
 use tokio::task::JoinHandle;
 
 /// Tests share the machine, except one that measures lateness.
 static MACHINE: RwLock<()> = RwLock::const_new(());
 
+type Turn = Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>;
+
 pub struct Scene<B> {
     pub broker: B,
     pub history: History,
     pub published: parking_lot::Mutex<Vec<TestMessage>>,
-    _turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>,
+    _turn: Turn,
 }
 
 pub const fn ms(millis: u64) -> Duration {
@@ -43,17 +45,25 @@ pub fn fail_if(fails: bool) -> Result<(), Failure> {
 
 impl<B: Broker> Scene<B> {
     pub async fn new() -> Self {
-        Self::with_turn(Ok(MACHINE.read().await)).await
+        Self::with_turn(Ok(MACHINE.read().await), B::create()).await
     }
 
     pub async fn alone() -> Self {
-        Self::with_turn(Err(MACHINE.write().await)).await
+        Self::with_turn(Err(MACHINE.write().await), B::create()).await
     }
 
-    async fn with_turn(turn: Result<RwLockReadGuard<'static, ()>, RwLockWriteGuard<'static, ()>>) -> Self {
+    /// With a source that is one partition or queue.
+    pub async fn undivided() -> Self
+    where
+        B: RealBroker,
+    {
+        Self::with_turn(Ok(MACHINE.read().await), B::create_undivided()).await
+    }
+
+    async fn with_turn(turn: Turn, broker: impl Future<Output = B>) -> Self {
         let filter = tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or_else(|_| "steadfast=info".into());
         let _ = tracing_subscriber::fmt().with_env_filter(filter).with_test_writer().try_init();
-        Self { broker: B::create().await, history: History::default(), published: Default::default(), _turn: turn }
+        Self { broker: broker.await, history: History::default(), published: Default::default(), _turn: turn }
     }
 
     pub async fn publish(&self, messages: Vec<TestMessage>) {
@@ -71,11 +81,20 @@ impl<B: Broker> Scene<B> {
         F: FnOnce(Message) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send,
     {
+        Running::start(consumer.handler(self.recorded(handler)))
+    }
+
+    /// A handler whose calls are recorded.
+    pub fn recorded<F, Fut>(&self, handler: F) -> Handler
+    where
+        F: FnOnce(Message) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send,
+    {
         let history = self.history.clone();
-        Running::start(consumer.raw(move |message| async move {
+        Handler::raw(move |message| async move {
             let call = history.begin(&message);
             call.end(handler(message).await)
-        }))
+        })
     }
 
     pub async fn until_successes(&self, count: usize) {
@@ -99,6 +118,7 @@ impl<B: Broker> Scene<B> {
 
 pub struct Running {
     pub monitor: Monitor,
+    pub control: Control,
     stop: oneshot::Sender<()>,
     task: JoinHandle<Result<Stats, Error>>,
 }
@@ -106,7 +126,12 @@ pub struct Running {
 impl Running {
     pub fn start(runner: Runner) -> Self {
         let (stop, stopped) = oneshot::channel();
-        Self { monitor: runner.monitor(), stop, task: tokio::spawn(runner.run_until(stopped)) }
+        Self {
+            monitor: runner.monitor(),
+            control: runner.control(),
+            stop,
+            task: tokio::spawn(runner.run_until(stopped)),
+        }
     }
 
     pub async fn until(&self, what: &str, condition: impl Fn(&steadfast::Status) -> bool) {

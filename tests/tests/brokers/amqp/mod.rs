@@ -11,6 +11,7 @@ mod queues;
 mod redeliveries;
 mod relay;
 mod security;
+mod side_queues;
 mod stops;
 
 use std::time::Duration;
@@ -96,7 +97,11 @@ async fn until_nothing_is_lost(scene: &Scene) {
 
 /// The error that ends the start.
 async fn refusal(source: Amqp) -> String {
-    consumer(source).raw(async |_| Ok(())).run_until(sleep(Duration::from_secs(30))).await.unwrap_err().to_string()
+    refusal_of(consumer(source)).await
+}
+
+async fn refusal_of(consumer: Consumer<Amqp>) -> String {
+    consumer.raw(async |_| Ok(())).run_until(sleep(Duration::from_secs(30))).await.unwrap_err().to_string()
 }
 
 /// Takes one new message through a retry to a dead letter.

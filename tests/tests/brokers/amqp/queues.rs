@@ -1,13 +1,15 @@
 //! What the start creates, accepts and refuses.
 
+use lapin::ExchangeKind;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
+use steadfast::{DeadLetters, Failure, Reason, Tenants};
 use steadfast_amqp::Amqp;
-use steadfast_tests::{AmqpFixture, Broker};
+use steadfast_tests::{AmqpFixture, Broker, RealBroker};
 
 use super::{
-    Scene, consumer, fails_once, ready, refusal, retried_then_rejected, retry_and_dead_letter, table, text,
-    until_consuming,
+    Scene, consumer, fails_once, ready, refusal, refusal_of, retried_then_rejected, retry_and_dead_letter, table, text,
+    until_consuming, until_health_says,
 };
 use crate::scene::numbered;
 
@@ -133,4 +135,34 @@ async fn consumers_of_one_exchange_in_one_process_get_only_their_own_copies() {
     tokio::join!(billing.stop(), auditor.stop());
     assert_eq!(scene.history.calls().len(), 12);
     assert_eq!((scene.broker.dead_letters().await.len(), audit.dead_letters().await.len()), (3, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn destinations_and_side_queues_are_listed_and_a_missing_destination_keeps_its_messages() {
+    let scene = Scene::new().await;
+    let (account, refused) = (&scene.broker.queue, scene.broker.destination());
+    scene.broker.declare_team_dlx(ExchangeKind::Fanout, "", FieldTable::default()).await;
+    let url = scene.broker.add_account(account).await.to_string();
+    let consumer = |url: &str| {
+        let source = Amqp::new(url).queue(&scene.broker.queue).dead_letter_exchange(scene.broker.team_dlx());
+        let dead_letters = DeadLetters::default().by_reason(Reason::Rejected, &refused);
+        consumer(source.create_queues(false)).tenants(Tenants::key()).dead_letters(dead_letters)
+    };
+    let error = refusal_of(consumer(&scene.broker.url)).await;
+    for queue in [&refused, &scene.broker.own_queue("retry.aside.0")] {
+        assert!(section(&error, "Found").any(|line| line.contains(queue)), "{error}");
+    }
+    scene.broker.permit(account, listed_permissions(&error, "This account needs")).await;
+    create_listed_queues(&scene, &error).await;
+
+    let running = scene.start(consumer(&url), async |_| Err(Failure::reject("bad")));
+    until_consuming(&running).await;
+    scene.broker.delete(&refused).await;
+    scene.publish(numbered(0..3, 3)).await;
+    until_health_says(&running, &format!("queue {refused} does not exist")).await;
+    assert_eq!(running.monitor.status().stats.dead_lettered, 0);
+    create_listed_queues(&scene, &error).await;
+    running.until("they are stored", |status| status.stats.dead_lettered == 3 && status.problems.is_empty()).await;
+    running.stop().await;
+    assert_eq!((ready(&scene, &refused).await, ready(&scene, &scene.broker.team_dlx()).await), (3, 0));
 }

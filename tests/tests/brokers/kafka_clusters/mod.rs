@@ -40,7 +40,11 @@ async fn use_every_client(scene: &Scene, source: Kafka) {
 
 /// The error that a consumer ends with.
 async fn refusal(source: Kafka) -> String {
-    let runner = consumer(source).raw(async |_| Ok(()));
+    refusal_of(consumer(source)).await
+}
+
+async fn refusal_of(consumer: Consumer<Kafka>) -> String {
+    let runner = consumer.raw(async |_| Ok(()));
     runner.run_until(sleep(Duration::from_secs(30))).await.expect_err("the consumer was not refused").to_string()
 }
 

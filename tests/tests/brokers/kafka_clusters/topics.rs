@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
 use rdkafka::admin::{AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
-use steadfast::{Failure, Phase};
+use steadfast::{DeadLetters, Failure, Phase, Reason};
 use steadfast_tests::{Broker, eventually};
 
-use super::{Scene, consumer, refusal, send, use_every_client};
+use super::{Scene, consumer, refusal, refusal_of, send, until_problem, use_every_client};
 use crate::scene::ms;
 
 /// The lines under a heading of the error, each split at its colon.
@@ -125,4 +125,36 @@ async fn many_named_topics_are_set_up_together() {
     scene.until_successes(1).await;
     running.stop().await;
     assert_eq!(scene.broker.topics().await.len(), 31 * 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_source_has_its_destination_listed_and_one_that_is_forbidden_keeps_its_messages() {
+    let scene = Scene::new().await;
+    let (topic, other) = (&scene.broker.topic, format!("{}-other", scene.broker.topic));
+    scene.broker.create_topic(&other, 1, &[]).await;
+    let consumer = |source: steadfast_kafka::Kafka| {
+        let dead_letters = DeadLetters::default().by_reason(Reason::Rejected, "{topic}-refused");
+        consumer(source.topic(&other).create_topics(false)).dead_letters(dead_letters)
+    };
+    let error = refusal_of(consumer(scene.broker.source())).await;
+    let refused = [topic, &other].map(|source| format!("{source}-refused"));
+    create_as_listed(&scene, &error).await;
+    for (resource, operations) in section(&error, "ACLs") {
+        let (kind, name) = resource.split_once(' ').unwrap();
+        let operations = if name == refused[0] { "Describe" } else { operations };
+        operations.split(", ").for_each(|operation| scene.broker.allow(kind, name, operation));
+    }
+    send(&scene, topic, "1").await;
+    send(&scene, &other, "2").await;
+
+    let running = scene.start(consumer(scene.broker.limited_source()), async |_| Err(Failure::reject("bad")));
+    until_problem(&running, &format!("cannot write to {}", refused[0])).await;
+    running.until("the other is stored", |status| status.stats.dead_lettered == 1).await;
+    assert_eq!(scene.broker.committed().await, 0);
+    scene.broker.allow("topic", &refused[0], "Write");
+    running.until("both are stored", |status| status.stats.dead_lettered == 2).await;
+    running.stop().await;
+    for topic in refused {
+        assert_eq!(scene.broker.records(&topic).await.len(), 1, "{topic}");
+    }
 }
