@@ -72,7 +72,8 @@ impl Attempts {
         Self { deaths: 0, watched: false, ..self }
     }
 
-    pub(super) fn holding_key() -> Self {
+    /// For a dead letter that [holds its key](crate::adapter::Letter::holds_key), once it is stored.
+    pub fn holding_key() -> Self {
         Self { flags: HOLDS_KEY, ..Self::default() }
     }
 
