@@ -185,11 +185,11 @@ impl<R: Clone> Held<R> {
         }
     }
 
-    pub fn checkpoint(&mut self, tag: Tag, state: RetryState, receipt: Receipt) {
+    pub fn checkpoint(&mut self, tag: Tag, state: RetryState, receipt: Option<Receipt>) {
         let Some(entry) = self.entries.get_mut(&tag) else { return };
         // A message that only waits behind another keeps the state that it came with.
         if state != RetryState::default() || entry.state.attempts.is_suspect() {
-            (entry.state, entry.returns, entry.receipt) = (state, 0, Some(receipt));
+            (entry.state, entry.returns, entry.receipt) = (state, 0, receipt);
         } else if entry.version > 0 {
             return;
         }

@@ -18,7 +18,7 @@ use lapin::options::BasicAckOptions;
 use lapin::types::ShortString;
 use standing::Standing;
 use steadfast::Order;
-use steadfast::adapter::{Command, Epoch, Event, Flow, Lease, Link, RetryState};
+use steadfast::adapter::{Attempts, Command, Epoch, Event, Flow, Lease, Link, RetryState};
 use tokio::time::{Instant, Sleep};
 
 use crate::acks::{Ack, Acks};
@@ -195,7 +195,7 @@ impl Session {
             match command {
                 Command::Ack(record) if record.epoch == self.epoch => self.held.finish(record.tag),
                 Command::Checkpoint(receipt, record, waiting) if record.epoch == self.epoch => {
-                    self.held.checkpoint(record.tag, state(waiting), receipt);
+                    self.held.checkpoint(record.tag, state(waiting), Some(receipt));
                 }
                 Command::Requeue(id, record, waiting) if record.epoch == self.epoch => {
                     self.outbox.push(Job { record, form: Form::Retry(Trail::of(state(waiting))), id: Some(id) });
@@ -225,14 +225,18 @@ impl Session {
         }
         let polled = self.outbox.poll_stored(cx).map(|stored| {
             for Job { record, form, id } in stored {
-                let stays = match form {
+                match form {
                     // A copy that this channel keeps is settled when it comes back.
-                    Form::Retry(trail) => self.held.is_mine(&trail),
-                    Form::Aside(..) => false,
-                    Form::DeadLetter(letter) => letter.holds_key,
-                };
-                if !stays {
-                    self.held.finish(record.tag);
+                    Form::Retry(trail) if self.held.is_mine(&trail) => {}
+                    // The engine stores the hold too, unless its grace has run out meanwhile.
+                    Form::DeadLetter(letter) if letter.holds_key => {
+                        self.held.checkpoint(
+                            record.tag,
+                            RetryState { attempts: Attempts::holding_key(), due: 0 },
+                            None,
+                        );
+                    }
+                    _ => self.held.finish(record.tag),
                 }
                 self.rescues.stored(record.tag);
                 self.events.extend(id.map(Event::Stored));

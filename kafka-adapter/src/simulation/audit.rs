@@ -19,7 +19,7 @@ pub struct Fate {
     /// The first message of those that must run in order with it.
     pub lane: usize,
     pub predecessor: Option<usize>,
-    /// It succeeded, reached the dead letters, or was skipped.
+    /// It succeeded, reached the dead letters and holds no key, or was skipped.
     pub finished: bool,
     /// An operator moved the offset past it.
     pub skipped: bool,

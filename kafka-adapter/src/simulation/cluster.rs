@@ -53,13 +53,13 @@ pub struct Request {
 
 pub enum Body {
     Entry { log_partition: i32, key: Vec<u8>, value: Option<(Vec<u8>, RetryState)> },
-    DeadLetter(DeadLetter),
+    DeadLetter { letter: DeadLetter, holds_key: bool },
 }
 
 pub fn test_message(content: &Content) -> TestMessage {
     let header = |it: &RawHeader| (String::from_utf8(it.name.to_vec()).unwrap(), it.value.clone().unwrap());
     let headers = content.headers.iter().map(header).collect();
-    TestMessage { key: content.key.clone(), payload: content.payload.clone().unwrap(), headers }
+    TestMessage { key: content.key.clone(), payload: content.payload.clone().unwrap(), headers, is_tombstone: false }
 }
 
 impl Cluster {
@@ -150,7 +150,9 @@ impl Cluster {
         self.spend_fuse(process);
         let (log_partition, key, value) = match body {
             Body::Entry { log_partition, key, value } => (log_partition, key, value),
-            Body::DeadLetter(letter) => return self.store_dead_letter(process, message, letter),
+            Body::DeadLetter { letter, holds_key } => {
+                return self.store_dead_letter(process, message, letter, holds_key);
+            }
         };
         if self.rng.u8(..20) == 0 {
             let key = Key { partition: arrival.partition, offset, unique: 0 }.text(TOPIC, "another group").into();
@@ -179,7 +181,7 @@ impl Cluster {
         at.offset
     }
 
-    fn store_dead_letter(&mut self, process: usize, message: usize, letter: DeadLetter) -> i64 {
+    fn store_dead_letter(&mut self, process: usize, message: usize, letter: DeadLetter, holds_key: bool) -> i64 {
         let audit = &mut self.audit;
         audit.note(format_args!("p{process} dead-letters m{message}: {}", letter.reason));
         if letter.reason == Reason::Crash {
@@ -189,7 +191,8 @@ impl Cluster {
             let fair = guilty || audit.interruptions >= 2;
             audit.ensure(fair, format_args!("m{message} was dead-lettered for crashes that it did not cause"));
         }
-        audit.fates[message].finished = true;
+        audit.reach_if(holds_key && letter.reason == Reason::Crash, Rare::KillerHoldsKey);
+        audit.fates[message].finished |= !holds_key;
         audit.dead_letters.push(letter);
         audit.dead_letters.len() as i64
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use steadfast::{Breaker, Consumer, Downstream, Error, Monitor};
+use steadfast::{Breaker, Consumer, Control, DeadLetters, Downstream, Error, Monitor, Order};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
@@ -41,6 +41,7 @@ pub struct Process {
     /// Nothing of its partitions is unfinished.
     pub is_drained: bool,
     pub monitor: Monitor,
+    pub control: Control,
     pub stop: Option<oneshot::Sender<()>>,
     task: AbortHandle,
 }
@@ -83,9 +84,11 @@ impl Cluster {
         let source = Simulated { cluster: Arc::clone(shared), process, mode, seed: self.rng.u64(..) };
         let consumer = Consumer::new(GROUP, source).order(settings.order).retry(settings.retry.clone());
         let consumer = consumer.downstream(downstream.breaker(breaker)).buffer(settings.buffer).grace(settings.grace);
+        let holds_keys = settings.holds_keys && settings.order != Order::None;
+        let consumer = if holds_keys { consumer.dead_letters(DeadLetters::default().hold_keys()) } else { consumer };
         let (for_calls, shared) = (Arc::clone(shared), Arc::clone(shared));
         let runner = consumer.raw(move |message| handler::handle(for_calls, process, message));
-        let (monitor, (stop, stopped)) = (runner.monitor(), oneshot::channel());
+        let (monitor, control, (stop, stopped)) = (runner.monitor(), runner.control(), oneshot::channel());
         let task = tokio::spawn(async move {
             let ended = runner.run_until(stopped).await;
             shared.lock().exit(process, ended.err());
@@ -99,6 +102,7 @@ impl Cluster {
             was_interrupted: false,
             is_drained: false,
             monitor,
+            control,
             stop: Some(stop),
             task: task.abort_handle(),
         });

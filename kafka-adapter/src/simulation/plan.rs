@@ -84,6 +84,8 @@ pub struct Settings {
     /// The first mode of each member.
     pub seats: Vec<Mode>,
     pub order: Order,
+    /// Whether dead letters hold their keys, where there is an order.
+    pub holds_keys: bool,
     pub concurrency: usize,
     pub timeout: Duration,
     pub grace: Duration,
@@ -152,6 +154,7 @@ impl Settings {
             log_partitions: pick(rng, &[1, 1, partitions.min(2), partitions]),
             seats: (0..seats).map(|_| pick(rng, modes)).collect(),
             order: pick(rng, &[Order::Key, Order::Key, Order::Key, Order::Partition, Order::None]),
+            holds_keys: rng.u8(..4) == 0,
             concurrency: pick(rng, &[1, 4, 64]),
             timeout: secs(pick(rng, &[1, 3])),
             grace: ms(pick(rng, &[20, 5000])),

@@ -73,9 +73,18 @@ impl Producer {
                 entry(address, Some((entry::encode(state, content).unwrap(), state)))
             }
             Purpose::Tombstone { address, .. } => entry(address, None),
-            Purpose::DeadLetter { letter: Letter { cause: Cause { reason, attempts, ref error }, .. }, .. } => {
-                let letter = DeadLetter { message: test_message(content), reason, attempts, error: error.clone() };
-                (Target::DeadLetters, Body::DeadLetter(letter))
+            Purpose::DeadLetter {
+                letter: Letter { cause: Cause { reason, attempts, ref error }, holds_key, .. },
+                ..
+            } => {
+                let letter = DeadLetter {
+                    message: test_message(content),
+                    reason,
+                    attempts,
+                    error: error.clone(),
+                    destination: None,
+                };
+                (Target::DeadLetters, Body::DeadLetter { letter, holds_key })
             }
         };
         let original = cluster.source[partition as usize].iter().find(|it| it.offset == content.offset).unwrap();

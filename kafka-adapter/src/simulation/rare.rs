@@ -40,6 +40,8 @@ paths![
     ResetBack,
     ResetForward,
     KillerFound,
+    KillerHoldsKey,
+    KeyReleased,
     EntryFinishedInPlace,
     DrainEnded,
     BreakerOpened,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use steadfast::Stats;
+use steadfast::{Release, Stats};
 use tokio::time::{Instant, sleep};
 
-use super::audit::index_of;
-use super::cluster::{Cluster, RETRY_TOPIC, Shared};
+use super::audit::{Fate, index_of};
+use super::cluster::{Cluster, RETRY_TOPIC, Shared, TOPIC};
 use super::fleet::Process;
 use super::plan::{Arrival, LENGTH, Mishap, Restart};
 use super::rare::Rare;
@@ -20,6 +20,7 @@ const STEP: Duration = ms(100);
 const DRAINS_WITHIN: Duration = secs(1500);
 /// Poison is known only by contrast, so healthy messages come this often until all has drained.
 const WITNESS_INTERVAL: Duration = secs(20);
+const RELEASE_INTERVAL: Duration = secs(7);
 
 /// What the operator is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +39,7 @@ pub fn play(seed: u64, transcribes: bool) -> Shared {
         let (plan, began) = (Arc::clone(&shared.lock().plan), Instant::now());
         let (mut arrivals, mut mishaps) = (plan.arrivals.iter().peekable(), plan.settings.mishaps.iter().peekable());
         let (mut procedure, mut next_witness) = (Procedure::Supervising, LENGTH + WITNESS_INTERVAL);
+        let mut next_release = RELEASE_INTERVAL;
         loop {
             {
                 let (cluster, now) = (&mut *shared.lock(), began.elapsed());
@@ -46,6 +48,10 @@ pub fn play(seed: u64, transcribes: bool) -> Shared {
                 }
                 while let Some(&(_, mishap)) = mishaps.next_if(|(at, _)| *at <= now) {
                     cluster.suffer(mishap, &mut procedure);
+                }
+                if now >= next_release {
+                    next_release += RELEASE_INTERVAL;
+                    cluster.release_keys();
                 }
                 cluster.evict_the_silent();
                 cluster.maybe_compact();
@@ -103,6 +109,19 @@ impl Cluster {
                 // The owners would soon write them again.
                 let owners: Vec<_> = self.fleet.seats.iter().filter_map(|seat| seat.process).collect();
                 owners.into_iter().for_each(|process| self.crash(process));
+            }
+        }
+    }
+
+    fn release_keys(&mut self) {
+        for process in self.fleet.processes.iter().filter(|process| process.alive) {
+            for held in process.control.held_keys() {
+                let is_it = |fate: &Fate| held.origin == format!("{TOPIC}/{}@{}", fate.arrival.partition, fate.offset);
+                let message = self.audit.fates.iter().position(is_it).unwrap();
+                self.audit.note(format_args!("the key of m{message} is released"));
+                self.audit.reach(Rare::KeyReleased);
+                self.audit.fates[message].finished = true;
+                process.control.release(held.key.unwrap_or_default(), Release::Skip);
             }
         }
     }

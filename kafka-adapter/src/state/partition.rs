@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use steadfast::adapter::{Epoch, Event, Id, Letter, Reason, Receipt, RetryState};
+use steadfast::adapter::{Attempts, Epoch, Event, Id, Letter, Reason, Receipt, RetryState};
 
 use super::entry::{Entry, Location};
 use super::ledger::Ledger;
@@ -222,9 +222,15 @@ impl Partition {
         output.spares.keep(record);
     }
 
-    pub(super) fn put(&mut self, record: Arc<KafkaRecord>, state: RetryState, receipt: Receipt, output: &mut Output) {
+    pub(super) fn put(
+        &mut self,
+        record: Arc<KafkaRecord>,
+        state: RetryState,
+        receipt: Option<Receipt>,
+        output: &mut Output,
+    ) {
         if let Some(log) = self.log.as_mut().filter(|log| self.mode != Mode::InPlace || log.has(&record)) {
-            log.put(record, state, Some(receipt), output);
+            log.put(record, state, receipt, output);
         }
     }
 
@@ -270,7 +276,10 @@ impl Partition {
             }
             (Purpose::DeadLetter { id, letter }, _) => {
                 self.dead_letters -= 1;
-                if !letter.holds_key {
+                if letter.holds_key {
+                    // The engine stores the hold too, unless its grace has run out meanwhile.
+                    self.put(record, RetryState { attempts: Attempts::holding_key(), due: 0 }, None, output);
+                } else {
                     self.finish(record, output);
                 }
                 output.events.push(Event::Stored(id));

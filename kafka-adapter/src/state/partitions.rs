@@ -104,7 +104,7 @@ impl Partitions {
         match command {
             Command::Ack(record) => find(owned, record.epoch)?.finish(record, output),
             Command::Checkpoint(receipt, record, waiting) => {
-                find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), receipt, output);
+                find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), Some(receipt), output);
             }
             Command::DeadLetter(id, record, letter) => {
                 find(owned, record.epoch)?.dead_letter(id, record, letter, output)
