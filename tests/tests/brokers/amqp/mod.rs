@@ -7,6 +7,7 @@ mod faults;
 mod killers;
 mod order;
 mod outages;
+mod prefetch;
 mod queues;
 mod redeliveries;
 mod relay;
