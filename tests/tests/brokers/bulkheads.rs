@@ -14,10 +14,10 @@ use crate::suite::{on_real_brokers, on_real_brokers_with_and_without_order};
 on_real_brokers_with_and_without_order!(a_hung_route_holds_up_no_other_and_loses_nothing_over_a_restart);
 on_real_brokers!(a_tenant_with_a_backlog_at_its_rate_limit_holds_up_no_other);
 
-/// Nine refunds for each payment. No key has both.
+/// Nine refunds for each payment. No key has both, and there are more keys than are read ahead.
 fn mostly_refunds(numbers: Range<u32>) -> Vec<TestMessage> {
     let kind = |message: &TestMessage| if number(&message.payload) % 10 == 9 { "payment" } else { "refund" };
-    numbered(numbers, 500).into_iter().map(|message| message.clone().header("kind", kind(&message))).collect()
+    numbered(numbers, 3500).into_iter().map(|message| message.clone().header("kind", kind(&message))).collect()
 }
 
 async fn a_hung_route_holds_up_no_other_and_loses_nothing_over_a_restart<B: RealBroker>(order: Order) {
@@ -62,7 +62,7 @@ async fn a_hung_route_holds_up_no_other_and_loses_nothing_over_a_restart<B: Real
 
 async fn a_tenant_with_a_backlog_at_its_rate_limit_holds_up_no_other<B: RealBroker>() {
     let scene = Scene::<B>::undivided().await;
-    let (big, small) = (numbered(0..5000, 500), (5000..5010).map(|n| TestMessage::new(n.to_string()).key("small")));
+    let (big, small) = (numbered(0..5000, 4000), (5000..5010).map(|n| TestMessage::new(n.to_string()).key("small")));
     let big = big.into_iter().map(|message| message.header("tenant", "big"));
     scene.publish(big.chain(small.map(|message| message.header("tenant", "small"))).collect()).await;
     // At this rate the backlog outlasts the test's patience four times over.

@@ -179,7 +179,6 @@ async fn a_flapping_downstream_dead_letters_nothing<B: Broker>(order: Order) {
     let is_down = Arc::clone(&down);
     let breaker = Breaker::default().open_for(ms(200)).max_open_for(ms(400));
     let downstream = Downstream::new("d").concurrency(8).breaker(breaker);
-    // Unless failures are refunded, these attempts last a twentieth of one outage.
     let consumer = scene.consumer().order(order).downstream(downstream).retry(Retry::exponential(ms(50)).attempts(2));
     let running = scene.start(consumer, move |_| async move {
         let fails = is_down.load(SeqCst);
@@ -187,11 +186,13 @@ async fn a_flapping_downstream_dead_letters_nothing<B: Broker>(order: Order) {
         fail_if(fails)
     });
     for first in (0..1500).step_by(300) {
-        // Each outage begins among calls, with some of the last one's messages still waiting.
-        scene.publish(numbered(first..first + 300, 60)).await;
+        // Each outage begins among calls, soon after the last.
+        scene.publish(numbered(first..first + 200, 60)).await;
         scene.until_successes(first as usize + 100).await;
         down.store(true, SeqCst);
-        sleep(ms(1000)).await;
+        scene.publish(numbered(first + 200..first + 300, 60)).await;
+        running.until("the breaker is open", |status| status.breaker == BreakerState::Open).await;
+        sleep(ms(700)).await;
         down.store(false, SeqCst);
     }
     running.until("all is settled", |status| status.stats.succeeded + status.stats.dead_lettered == 1500).await;
@@ -199,7 +200,9 @@ async fn a_flapping_downstream_dead_letters_nothing<B: Broker>(order: Order) {
 
     let evidence = scene.evidence().await;
     assert_eq!(evidence.dead_letters, []);
-    assert!(evidence.calls.len() >= 1500 + 25, "the outages were not felt");
+    // A call that starts as an outage does may fail just before a later one succeeds.
+    let charged = evidence.calls.iter().filter(|call| call.succeeded && call.attempt > 1).count();
+    assert!(charged < 10, "{charged} messages were charged for the outages");
     guarantees::no_loss(&evidence).unwrap();
     if order == Order::Key {
         guarantees::key_order(&evidence).unwrap();
