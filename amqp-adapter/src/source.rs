@@ -6,6 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use steadfast::adapter::{Event, Link, Profile, Source, WaitsIn};
+use steadfast::dedup::IdPart;
 use steadfast::{Error, Order};
 use tokio::time::Instant;
 
@@ -26,6 +27,18 @@ impl Source for Amqp {
 
     fn profile(&self, _consumer: &str) -> Result<Profile, Error> {
         Ok(Profile { waiting: WaitsIn::Broker { max_hold: self.plan()?.max_hold }, wake_on_ack: true, seed: None })
+    }
+
+    fn check_id(&self, parts: &[IdPart]) -> Result<(), String> {
+        let keys_are_routing_keys = self.plan().is_ok_and(|plan| plan.key_header.is_none());
+        let problem = if parts.contains(&IdPart::Position) {
+            "uses the position, which RabbitMQ's messages do not have"
+        } else if keys_are_routing_keys && !parts.is_empty() && parts.iter().all(|part| *part == IdPart::Key) {
+            "uses only the routing key, which would make all but one of its messages duplicates"
+        } else {
+            return Ok(());
+        };
+        Err(format!("{problem}; use the message id, a header or a field"))
     }
 
     fn check_destination(&self, _consumer: &str, name: &str) -> Result<(), String> {

@@ -1,9 +1,11 @@
 use std::future::Future;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
 use crate::adapter::{Profile, Source};
+use crate::dedup::Store;
 use crate::route::Policies;
 use crate::settings::{check_duration, check_name};
 use crate::{
@@ -37,6 +39,20 @@ pub(crate) struct Settings {
 pub(crate) enum Rest {
     Handler(Handler),
     Unrouted(Unrouted),
+}
+
+impl Settings {
+    /// The stores of all its inbox handlers.
+    pub fn inboxes<'a>(&'a self, rest: &'a Rest) -> impl Iterator<Item = &'a Arc<dyn Store>> {
+        let own = match rest {
+            Rest::Handler(handler) => Some(handler),
+            Rest::Unrouted(_) => None,
+        };
+        let policies = self.routes.iter().map(|route| &route.policies).chain([&self.policies]);
+        let fallbacks = policies.flat_map(|policies| &policies.fallbacks).map(|fallback| &fallback.handler);
+        let handlers = own.into_iter().chain(self.routes.iter().map(|route| &route.handler)).chain(fallbacks);
+        handlers.filter_map(|handler| Some(&handler.inbox.as_ref()?.0))
+    }
 }
 
 impl<S: Source> Consumer<S> {
@@ -151,7 +167,12 @@ impl<S: Source> Consumer<S> {
         check_name("name", name)?;
         policies.validate()?;
         self.check_routes(rest)?;
-        dedup.iter().try_for_each(Dedup::validate)?;
+        if let Some(dedup) = dedup {
+            dedup.validate()?;
+            self.source.check_id(&dedup.parts).map_err(|problem| Error::setting("dedup", problem))?;
+        } else if self.settings.inboxes(rest).next().is_some() {
+            return Err(Error::setting("dedup", "is missing, and an inbox needs it; say what identifies a message"));
+        }
         buffer.validate()?;
         check_duration("grace", *grace)?;
         let profile = self.source.profile(name)?;

@@ -21,6 +21,9 @@ pub enum Error {
          again; check that the broker is reachable"
     )]
     Unconfirmed(Duration),
+    /// A handler's [result](crate::Message::set_result) of this many bytes was not kept.
+    #[error("a result of {0} bytes is over the limit of 64 KiB; store it elsewhere, and leave a reference to it")]
+    ResultTooLarge(usize),
     /// The process could not give the consumer what it needs, such as a thread.
     #[error("{0}")]
     Runtime(String),

@@ -4,9 +4,12 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::Error;
 use crate::adapter::{Cause, Record};
+use crate::dedup::MAX_RESULT_BYTES;
 
 /// A message as its producer sent it, on the first call and on every retry. It dereferences to the decoded body.
 #[derive(Clone)]
@@ -16,6 +19,17 @@ pub struct Message<T = ()> {
     attempt: u32,
     pub(crate) deadline: Instant,
     cause: Option<Arc<Cause>>,
+    result: Option<ResultCell>,
+}
+
+/// Where a handler leaves its result for the dedup store.
+#[derive(Clone, Default)]
+pub(crate) struct ResultCell(Arc<Mutex<Option<Vec<u8>>>>);
+
+impl ResultCell {
+    pub fn take(&self) -> Option<Vec<u8>> {
+        self.0.lock().take()
+    }
 }
 
 /// One header of a message. Kafka allows repeated names, binary names and null values.
@@ -40,12 +54,16 @@ pub struct Origin<'a> {
 
 impl Message {
     pub(crate) fn new(record: Arc<dyn Record>, attempt: u32, deadline: Instant, cause: Option<Arc<Cause>>) -> Self {
-        Self { body: (), record, attempt, deadline, cause }
+        Self { body: (), record, attempt, deadline, cause, result: None }
+    }
+
+    pub(crate) fn expect_result(&mut self) -> ResultCell {
+        self.result.insert(ResultCell::default()).clone()
     }
 
     pub(crate) fn with_body<T>(self, body: T) -> Message<T> {
-        let Self { record, attempt, deadline, cause, .. } = self;
-        Message { body, record, attempt, deadline, cause }
+        let Self { record, attempt, deadline, cause, result, .. } = self;
+        Message { body, record, attempt, deadline, cause, result }
     }
 }
 
@@ -98,6 +116,19 @@ impl<T> Message<T> {
     /// How long is left until the [deadline](Self::deadline).
     pub fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// Leaves a result that is stored with the message's id if this call succeeds, for
+    /// [`Dedup::on_duplicate`](crate::Dedup::on_duplicate). Without dedup it goes nowhere. One over 64 KiB is refused.
+    pub fn set_result(&self, result: impl Into<Vec<u8>>) -> Result<(), Error> {
+        let result = result.into();
+        if result.len() > MAX_RESULT_BYTES {
+            return Err(Error::ResultTooLarge(result.len()));
+        }
+        if let Some(ResultCell(cell)) = &self.result {
+            *cell.lock() = Some(result);
+        }
+        Ok(())
     }
 
     /// For a [fallback](crate::Fallback): why the handler gave up. It is `None` if the handler's breaker is open.

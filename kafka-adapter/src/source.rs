@@ -9,6 +9,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use steadfast::Error;
 use steadfast::adapter::{Health, Link, Profile, Source, WaitsIn};
+use steadfast::dedup::IdPart;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -33,6 +34,11 @@ impl Source for Kafka {
     fn profile(&self, consumer: &str) -> Result<Profile, Error> {
         self.plan(consumer)?;
         Ok(Profile { waiting: WaitsIn::Engine, wake_on_ack: false, seed: None })
+    }
+
+    fn check_id(&self, parts: &[IdPart]) -> Result<(), String> {
+        let problem = "uses the message id, which Kafka's records do not have; use a header, a field or the position";
+        if parts.contains(&IdPart::MessageId) { Err(problem.to_owned()) } else { Ok(()) }
     }
 
     fn check_destination(&self, consumer: &str, name: &str) -> Result<(), String> {

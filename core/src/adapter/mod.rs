@@ -19,6 +19,7 @@ pub use link::{Flow, Intake, Limits, Link};
 pub use parked::{Lane, Parked, Receipt, Ticket};
 pub use retry_state::RetryState;
 
+use crate::dedup::IdPart;
 pub use crate::engine::{Attempts, Id};
 pub use crate::observe::Health;
 use crate::{Error, Header, Order, Origin};
@@ -40,6 +41,11 @@ pub trait Source: Send + 'static {
     /// Checks, without touching the network, that dead letters could go to a topic or queue of this name. An error
     /// reads on from the setting's key: "is the source itself; name another topic".
     fn check_destination(&self, _consumer: &str, _name: &str) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Checks that these parts can tell this source's messages apart. An error reads on from `dedup`.
+    fn check_id(&self, _parts: &[IdPart]) -> Result<(), String> {
         Ok(())
     }
 

@@ -1,42 +1,50 @@
 use std::fmt;
 use std::future::ready;
 use std::sync::Arc;
-use std::time::Duration;
 
+use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use super::{Claim, Key, Store, StoreFuture};
+use super::{Action, Answer, Key, Request, Store, StoreFuture};
 use crate::time::Time;
 
-/// What the map and the allocator spend on an entry, beside its key.
-const ENTRY_OVERHEAD: usize = 96;
+/// What the map and the allocator spend on an entry, beside its result.
+const ENTRY_BYTES: usize = 96;
+const SWEEP_AT_ONCE: usize = 4096;
 
-/// A dedup store in this process's memory. Clones share it. When it is full it forgets the oldest ids first.
+/// A dedup store in this process's memory. Clones share it. When it is full it forgets the oldest successes first.
 ///
-/// The default of 64 MiB holds about 480,000 ids the length of a UUID.
+/// The default of 64 MiB holds about 700,000 ids.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<Mutex<Ids>>);
+pub struct MemoryStore(Arc<Mutex<Records>>);
 
-struct Ids {
+struct Records {
+    /// The token of each claim, and when its lease ends.
+    held: HashMap<Key, (u64, Time)>,
     /// Oldest first.
-    entries: LinkedHashMap<Vec<u8>, Entry>,
+    done: LinkedHashMap<Key, Done>,
     bytes: usize,
     max_bytes: usize,
-    claims: u64,
     warned: bool,
 }
 
-struct Entry {
-    /// `None` once it is done.
-    holder: Option<u64>,
+struct Done {
     expires: Time,
+    result: Option<Box<[u8]>>,
+}
+
+impl Done {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + self.result.as_ref().map_or(0, |result| result.len())
+    }
 }
 
 impl MemoryStore {
     /// A store that takes about this many bytes at most.
     pub fn with_max_bytes(max_bytes: usize) -> Self {
-        Self(Arc::new(Mutex::new(Ids { entries: LinkedHashMap::new(), bytes: 0, max_bytes, claims: 0, warned: false })))
+        let (held, done) = Default::default();
+        Self(Arc::new(Mutex::new(Records { held, done, bytes: 0, max_bytes, warned: false })))
     }
 }
 
@@ -52,113 +60,91 @@ impl fmt::Debug for MemoryStore {
     }
 }
 
-impl Ids {
-    fn live(&self, key: &[u8], now: Time) -> Option<&Entry> {
-        self.entries.get(key).filter(|entry| entry.expires > now)
+impl Records {
+    fn apply(&mut self, now: Time, &Request { key, token, ref action }: &Request) -> Answer {
+        if let Some(done) = self.done.get(&key).filter(|done| done.expires > now) {
+            return Answer::Done(done.result.as_deref().map(Vec::from));
+        }
+        if self.held.get(&key).is_some_and(|&(holder, expires)| holder != token && expires > now) {
+            return Answer::Busy;
+        }
+        match action {
+            Action::Hold(lease) => _ = self.held.insert(key, (token, now + *lease)),
+            Action::Release => _ = self.held.remove(&key),
+            Action::Complete { ttl, result } => {
+                self.held.remove(&key);
+                self.remember(now, key, Done { expires: now + *ttl, result: result.as_deref().map(Box::from) });
+            }
+        }
+        Answer::Granted
     }
 
-    fn put(&mut self, key: Vec<u8>, entry: Entry, now: Time) {
-        let size = key.len() + ENTRY_OVERHEAD;
-        if self.entries.insert(key, entry).is_none() {
-            self.bytes += size;
-        }
-        while let Some((key, oldest)) = self.entries.front()
-            && (oldest.expires <= now || self.bytes > self.max_bytes)
-        {
-            if oldest.expires > now && !std::mem::replace(&mut self.warned, true) {
+    fn remember(&mut self, now: Time, key: Key, done: Done) {
+        self.bytes += done.bytes();
+        self.bytes -= self.done.insert(key, done).map_or(0, |old| old.bytes());
+        while self.bytes > self.max_bytes {
+            if self.forget_oldest().is_some_and(|expires| expires > now) && !std::mem::replace(&mut self.warned, true) {
                 tracing::warn!(
                     "the in-memory dedup store is full and forgets ids before their TTL; give it more bytes"
                 );
             }
-            self.bytes -= key.len() + ENTRY_OVERHEAD;
-            self.entries.pop_front();
         }
     }
-}
 
-/// 0xFF cannot occur in the consumer's name, which is UTF-8.
-fn joined(key: Key<'_>) -> Vec<u8> {
-    [key.consumer.as_bytes(), &[0xFF], key.id].concat()
+    /// Returns when it would have expired.
+    fn forget_oldest(&mut self) -> Option<Time> {
+        let (_, done) = self.done.pop_front()?;
+        self.bytes -= done.bytes();
+        Some(done.expires)
+    }
 }
 
 impl Store for MemoryStore {
-    fn claim<'a>(&'a self, key: Key<'a>, lease: Duration) -> StoreFuture<'a, Claim> {
-        let (key, now, mut ids) = (joined(key), Time::now(), self.0.lock());
-        let claim = match ids.live(&key, now) {
-            Some(Entry { holder: None, .. }) => Claim::Done,
-            Some(_) => Claim::Busy,
-            None => {
-                ids.claims += 1;
-                let token = ids.claims;
-                ids.put(key, Entry { holder: Some(token), expires: now + lease }, now);
-                Claim::Granted(token)
-            }
-        };
-        Box::pin(ready(Ok(claim)))
+    fn apply<'a>(&'a self, requests: &'a [Request]) -> StoreFuture<'a, Vec<Answer>> {
+        let (now, mut records) = (Time::now(), self.0.lock());
+        Box::pin(ready(Ok(requests.iter().map(|request| records.apply(now, request)).collect())))
     }
 
-    fn complete<'a>(&'a self, key: Key<'a>, token: u64, ttl: Duration) -> StoreFuture<'a, ()> {
-        let (key, now, mut ids) = (joined(key), Time::now(), self.0.lock());
-        if ids.live(&key, now).is_none_or(|entry| entry.holder == Some(token)) {
-            ids.put(key, Entry { holder: None, expires: now + ttl }, now);
-        }
-        Box::pin(ready(Ok(())))
+    fn sweep(&self) -> StoreFuture<'_, bool> {
+        let (now, mut records) = (Time::now(), self.0.lock());
+        records.held.retain(|_, (_, expires)| *expires > now);
+        let expired = records.done.values().take(SWEEP_AT_ONCE).take_while(|done| done.expires <= now).count();
+        (0..expired).for_each(|_| _ = records.forget_oldest());
+        Box::pin(ready(Ok(expired == SWEEP_AT_ONCE)))
     }
 
-    fn release<'a>(&'a self, key: Key<'a>, token: u64) -> StoreFuture<'a, ()> {
-        let (key, mut ids) = (joined(key), self.0.lock());
-        if ids.entries.get(&key).is_some_and(|entry| entry.holder == Some(token)) {
-            ids.entries.remove(&key);
-            ids.bytes -= key.len() + ENTRY_OVERHEAD;
-        }
-        Box::pin(ready(Ok(())))
+    fn is_instant(&self) -> bool {
+        true
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     const MINUTE: Duration = Duration::from_secs(60);
-    const KEY: Key<'static> = Key { consumer: "billing", id: b"1" };
 
-    async fn granted(store: &MemoryStore, key: Key<'_>) -> u64 {
-        let Claim::Granted(token) = store.claim(key, MINUTE).await.unwrap() else { panic!("{key:?} is taken") };
-        token
+    async fn ask(store: &MemoryStore, id: u32, action: Action) -> Answer {
+        let request = Request { key: Key::new("billing", &id.to_be_bytes()), token: fastrand::u64(..), action };
+        store.apply(&[request]).await.unwrap().remove(0)
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_success_is_remembered_for_its_consumer_until_the_ttl() {
-        let store = MemoryStore::default();
-        let token = granted(&store, KEY).await;
-        assert_eq!(store.claim(KEY, MINUTE).await.unwrap(), Claim::Busy);
-        store.complete(KEY, token, MINUTE * 10).await.unwrap();
-        assert_eq!(store.claim(KEY, MINUTE).await.unwrap(), Claim::Done);
-        granted(&store, Key { consumer: "audit", ..KEY }).await;
-        tokio::time::sleep(MINUTE * 10).await;
-        granted(&store, KEY).await;
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn an_expired_holder_cannot_touch_its_successor() {
-        let store = MemoryStore::default();
-        let stale = granted(&store, KEY).await;
-        tokio::time::sleep(MINUTE).await;
-        granted(&store, KEY).await;
-        store.release(KEY, stale).await.unwrap();
-        store.complete(KEY, stale, MINUTE).await.unwrap();
-        assert_eq!(store.claim(KEY, MINUTE).await.unwrap(), Claim::Busy);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_full_store_forgets_the_oldest() {
+    async fn a_full_store_forgets_the_oldest_success_and_no_claim_and_a_sweep_empties_it() {
         let store = MemoryStore::with_max_bytes(10_000);
-        for id in 0..1000_u32 {
-            let key = Key { id: &id.to_be_bytes(), ..KEY };
-            store.complete(key, granted(&store, key).await, MINUTE).await.unwrap();
+        ask(&store, 5000, Action::Hold(MINUTE)).await;
+        for id in 0..1000 {
+            ask(&store, id, Action::Complete { ttl: MINUTE, result: Some(vec![7; 4]) }).await;
         }
-        assert!(store.0.lock().entries.len() <= 10_000 / ENTRY_OVERHEAD);
-        assert_eq!(store.claim(Key { id: &999_u32.to_be_bytes(), ..KEY }, MINUTE).await.unwrap(), Claim::Done);
-        granted(&store, Key { id: &0_u32.to_be_bytes(), ..KEY }).await;
+        assert_eq!(store.0.lock().done.len(), 100);
+        for (id, answer) in [(999, Answer::Done(Some(vec![7; 4]))), (0, Answer::Granted), (5000, Answer::Busy)] {
+            assert_eq!(ask(&store, id, Action::Hold(MINUTE)).await, answer);
+        }
+        tokio::time::sleep(MINUTE).await;
+        assert!(!store.sweep().await.unwrap());
+        let records = store.0.lock();
+        assert_eq!((records.held.len(), records.done.len(), records.bytes), (0, 0, 0));
     }
 }

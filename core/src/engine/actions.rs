@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::outcome::STORE_DOWN_WAIT;
 use super::route::Role;
 use super::{Engine, Id, Outcome, RouteId};
 use crate::CallResult;
@@ -68,6 +69,7 @@ impl<T: Clone> Engine<T> {
             (_, Outcome::Duplicate) => CallResult::Duplicate,
             (_, Outcome::Skipped) => CallResult::Skipped,
             (_, Outcome::Deferred(delay) | Outcome::Throttled(delay)) => CallResult::Deferred(delay),
+            (_, Outcome::StoreDown) => CallResult::Deferred(STORE_DOWN_WAIT),
             (_, Outcome::Failed { error, .. }) => CallResult::Failed(error),
             (_, Outcome::Refused { error, .. }) => CallResult::Rejected(error),
             (_, Outcome::Split { error, .. }) => CallResult::BatchFailed(error),

@@ -14,6 +14,8 @@ use crate::time::Time;
 /// Keeps `retry_after(0)` from spinning.
 const MIN_DEFERRAL: Duration = Duration::from_millis(10);
 
+pub(super) const STORE_DOWN_WAIT: Duration = Duration::from_secs(1);
+
 /// How a call ended for one message.
 #[derive(Clone, Debug)]
 pub(crate) enum Outcome {
@@ -24,6 +26,8 @@ pub(crate) enum Outcome {
     Deferred(Duration),
     /// Deferred, and so are all calls to its downstream.
     Throttled(Duration),
+    /// The dedup store is down, which is never the message's fault.
+    StoreDown,
     /// May succeed later. `reason` is what a dead letter would say.
     Failed {
         reason: Reason,
@@ -82,6 +86,7 @@ impl<T: Clone> Engine<T> {
     fn signal(&self, gate: &Gate, id: Id, outcome: &Outcome) -> Signal {
         let unavailable = match *outcome {
             Outcome::Succeeded => return Signal::Success,
+            Outcome::StoreDown => return Signal::Unavailable,
             Outcome::Throttled(pause) => return Signal::SlowDown(pause),
             Outcome::Failed { unavailable, .. } | Outcome::Split { refused: false, unavailable, .. } => unavailable,
             Outcome::Refused { .. } | Outcome::Split { .. } if gate.counts_rejects() => false,
@@ -155,6 +160,11 @@ impl<T: Clone> Engine<T> {
                 }
                 let retry = !is_detour && slot.attempts.last_failure().is_some();
                 self.line_up(id, retry);
+            }
+            Outcome::StoreDown => {
+                self.stats.deferred += 1;
+                slot.due = now + STORE_DOWN_WAIT;
+                self.wait(now, id);
             }
             outcome if is_detour => {
                 if let Outcome::Failed { error, .. } | Outcome::Refused { error, .. } = outcome {

@@ -3,13 +3,13 @@
 use std::future::Future;
 use std::marker::PhantomData;
 
-use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::decode::{self, Decoder};
-use super::dedup::{self, Claim};
+use super::dedup;
 use super::guard::outcome_of;
 use super::{Caller, Watch};
+use crate::dedup::Answer;
 use crate::engine::Outcome;
 use crate::{Failure, Message};
 
@@ -34,12 +34,13 @@ impl BatchResults for Vec<Result<(), Failure>> {
 
 /// A handler of undecoded batches. It is cloned for each call.
 pub(crate) trait CallBatch: Clone + Send + 'static {
-    /// Each message has a place in the batch. `report` gets the result for a place as soon as it is known.
+    /// Returns an outcome for each message.
     fn call(
         self,
-        messages: Vec<(usize, Message)>,
-        report: impl FnMut(usize, Result<(), Failure>) + Send,
-    ) -> impl Future<Output = Result<(), Failure>> + Send;
+        caller: &mut Caller,
+        watch: &mut impl Watch,
+        messages: Vec<Message>,
+    ) -> impl Future<Output = Vec<Outcome>> + Send;
 }
 
 pub(super) struct Form<T, D, F> {
@@ -68,21 +69,65 @@ where
     Fut: Future<Output = Result<R, Failure>> + Send,
     R: BatchResults,
 {
-    async fn call(
-        self,
-        messages: Vec<(usize, Message)>,
-        mut report: impl FnMut(usize, Result<(), Failure>) + Send,
-    ) -> Result<(), Failure> {
-        let Self { decoder, handler, .. } = self;
+    async fn call(self, caller: &mut Caller, watch: &mut impl Watch, mut messages: Vec<Message>) -> Vec<Outcome> {
+        let (Self { decoder, handler, .. }, keeper) = (self, caller.keeper.clone());
+        let (mut answers, mut claims) = (vec![Some(Answer::Granted); messages.len()], Vec::new());
+        if let Some(keeper) = &keeper {
+            let claiming = async {
+                for (place, message) in messages.iter_mut().enumerate() {
+                    claims
+                        .extend(keeper.key_of(message).map(|key| (place, keeper.claim(key), message.expect_result())));
+                }
+                for (place, claim, _) in &mut claims {
+                    answers[*place] = claim.answer().await;
+                }
+            };
+            if let Err(outcome) = caller.guard.wait(watch, claiming).await {
+                return share_out(vec![None; messages.len()], outcome);
+            }
+        }
+        let (outcomes, whole) = call_granted(caller, watch, decoder, handler, messages, answers).await;
+        for (_, claim, result) in
+            claims.into_iter().filter(|(at, ..)| matches!(outcomes[*at], Some(Outcome::Succeeded)))
+        {
+            claim.complete(result.take());
+        }
+        share_out(outcomes, whole.unwrap_or(Outcome::Cancelled))
+    }
+}
+
+/// Decodes and handles, under the timeout, the messages whose ids were granted. Returns the outcomes that messages
+/// have of their own, and that of the whole call if it failed.
+pub(super) async fn call_granted<T, Fut: Future<Output = Result<impl BatchResults, Failure>>>(
+    Caller { guard, keeper }: &mut Caller,
+    watch: &mut impl Watch,
+    decoder: impl Decoder<T>,
+    handler: impl FnOnce(Vec<Message<T>>) -> Fut,
+    messages: Vec<Message>,
+    answers: Vec<Option<Answer>>,
+) -> (Vec<Option<Outcome>>, Option<Outcome>) {
+    let (classifier, deadline) = (guard.classifier.clone(), Instant::now() + watch.timeout());
+    let judge = |failure| outcome_of(failure, classifier.as_ref());
+    let mut outcomes = vec![None; messages.len()];
+    let own = &mut outcomes;
+    let calling = async move {
         let (mut places, mut bodies) = (Vec::with_capacity(messages.len()), Vec::with_capacity(messages.len()));
         // One at a time, so that a decoder which asks a registry asks it once.
-        for (place, message) in messages {
-            match decode::with(decoder.clone(), message).await {
+        for (place, (mut message, answer)) in messages.into_iter().zip(answers).enumerate() {
+            message.deadline = deadline;
+            let (decoder, keeper) = (decoder.clone(), keeper.as_deref());
+            let body = async move {
+                if let Some(keeper) = keeper {
+                    dedup::obey(&keeper.dedup, &message, answer).await?;
+                }
+                decode::with(decoder, message).await
+            };
+            match body.await {
                 Ok(body) => {
                     places.push(place);
                     bodies.push(body);
                 }
-                Err(failure) => report(place, Err(failure)),
+                Err(failure) => own[place] = Some(judge(failure)),
             }
         }
         if places.is_empty() {
@@ -94,57 +139,17 @@ where
             let error = format!("the handler gave {results} results for {messages} messages; return one for each");
             return Err(Failure::retry(error));
         }
-        places.into_iter().zip(results).for_each(|(place, result)| report(place, result));
+        for (place, result) in places.into_iter().zip(results) {
+            own[place] = Some(result.map_or_else(judge, |()| Outcome::Succeeded));
+        }
         Ok(())
-    }
-}
-
-impl Caller {
-    /// Returns an outcome for each message.
-    pub async fn call_batch(
-        &mut self,
-        watch: &mut impl Watch,
-        handler: impl CallBatch,
-        messages: Vec<Message>,
-    ) -> Vec<Outcome> {
-        let Self { guard, consumer, dedup } = self;
-        let (classifier, timeout) = (guard.classifier.clone(), watch.timeout());
-        let judge = |result: Result<(), Failure>| match result {
-            Ok(()) => Outcome::Succeeded,
-            Err(failure) => outcome_of(failure, classifier.as_ref()),
-        };
-        let (mut outcomes, mut claims) = (vec![None; messages.len()], Vec::new());
-        if let Some(dedup) = dedup {
-            let taking = async {
-                let taken = join_all(messages.iter().map(|message| Claim::take(dedup, consumer, message, timeout)));
-                for (place, claim) in taken.await.into_iter().enumerate() {
-                    match claim {
-                        Ok(claim) => claims.extend(claim.map(|claim| (place, claim))),
-                        Err(failure) => outcomes[place] = Some(judge(Err(failure))),
-                    }
-                }
-                Ok(())
-            };
-            if let Err(outcome) = guard.run(watch, Instant::now() + timeout, taking).await {
-                return share_out(outcomes, dedup::blame_store(outcome));
-            }
-        }
-        let deadline = Instant::now() + timeout;
-        let mut messages: Vec<_> = messages.into_iter().enumerate().filter(|(at, _)| outcomes[*at].is_none()).collect();
-        messages.iter_mut().for_each(|(_, message)| message.deadline = deadline);
-        let calling = handler.call(messages, |place, result| outcomes[place] = Some(judge(result)));
-        let whole = guard.run(watch, deadline, calling).await.err();
-        let outcomes = share_out(outcomes, whole.unwrap_or(Outcome::Cancelled));
-        if !claims.is_empty() {
-            let ends = claims.into_iter().map(|(at, claim)| claim.end(matches!(outcomes[at], Outcome::Succeeded)));
-            dedup::end_claims(guard, watch, consumer, join_all(ends)).await;
-        }
-        outcomes
-    }
+    };
+    let whole = guard.run(watch, deadline, calling).await.err();
+    (outcomes, whole)
 }
 
 /// Gives the outcome of the whole call to the messages that have none of their own. It blames none of several.
-fn share_out(outcomes: Vec<Option<Outcome>>, whole: Outcome) -> Vec<Outcome> {
+pub(super) fn share_out(outcomes: Vec<Option<Outcome>>, whole: Outcome) -> Vec<Outcome> {
     let several = outcomes.iter().filter(|outcome| outcome.is_none()).count() > 1;
     let whole = match whole {
         Outcome::Failed { unavailable, error, .. } if several => Outcome::Split { error, refused: false, unavailable },

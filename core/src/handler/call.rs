@@ -3,11 +3,13 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::dedup::{self, Claim};
+use super::dedup;
 use super::guard::{Guard, Watch};
+use crate::dedup::Answer;
+use crate::dedup::keeper::Keeper;
 use crate::engine::Outcome;
 use crate::settings::Classifier;
-use crate::{Dedup, Failure, Message};
+use crate::{Failure, Message};
 
 /// A handler of undecoded messages. It is cloned for each call.
 pub(crate) trait Call: Clone + Send + 'static {
@@ -27,13 +29,12 @@ where
 /// What a worker makes its calls with.
 pub(crate) struct Caller {
     pub(super) guard: Guard,
-    pub(super) consumer: Arc<str>,
-    pub(super) dedup: Option<Dedup>,
+    pub(super) keeper: Option<Arc<Keeper>>,
 }
 
 impl Caller {
-    pub fn new(consumer: Arc<str>, dedup: Option<Dedup>, classifier: Option<Classifier>) -> Self {
-        Self { guard: Guard::new(classifier), consumer, dedup }
+    pub fn new(keeper: Option<Arc<Keeper>>, classifier: Option<Classifier>) -> Self {
+        Self { guard: Guard::new(classifier), keeper }
     }
 
     /// Calls the handler, unless the message's id has succeeded before.
@@ -43,18 +44,27 @@ impl Caller {
         handler: impl Call,
         mut message: Message,
     ) -> Result<(), Outcome> {
-        let Self { guard, consumer, dedup } = self;
-        let Some(dedup) = dedup else {
+        let Self { guard, keeper } = self;
+        let Some(keeper) = keeper else {
             return guard.run(watch, message.deadline, async { handler.call(message).await }).await;
         };
-        let timeout = watch.timeout();
-        let claim = guard.run(watch, message.deadline, Claim::take(dedup, consumer, &message, timeout)).await;
-        let claim = claim.map_err(dedup::blame_store)?;
-        message.deadline = Instant::now() + timeout;
-        let result = guard.run(watch, message.deadline, async { handler.call(message).await }).await;
-        if let Some(claim) = claim {
-            dedup::end_claims(guard, watch, consumer, claim.end(result.is_ok())).await;
-        }
-        result
+        let (claim, answer) = guard
+            .wait(watch, async {
+                let Some(mut claim) = keeper.key_of(&message).map(|key| keeper.claim(key)) else {
+                    return (None, Some(Answer::Granted));
+                };
+                let answer = claim.answer().await;
+                (Some(claim), answer)
+            })
+            .await?;
+        let (deadline, result) = (Instant::now() + watch.timeout(), message.expect_result());
+        message.deadline = deadline;
+        let calling = async {
+            dedup::obey(&keeper.dedup, &message, answer).await?;
+            handler.call(message).await
+        };
+        guard.run(watch, deadline, calling).await?;
+        claim.into_iter().for_each(|claim| claim.complete(result.take()));
+        Ok(())
     }
 }

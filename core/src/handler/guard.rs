@@ -38,6 +38,17 @@ impl Guard {
         Self { classifier, timer: Box::pin(tokio::time::sleep(Duration::ZERO)) }
     }
 
+    /// Runs work that has a bound of its own, or whose waiting is no failure.
+    pub async fn wait<T>(&mut self, watch: &mut impl Watch, work: impl Future<Output = T>) -> Result<T, Outcome> {
+        let mut work = pin!(AssertUnwindSafe(work).catch_unwind());
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Ready(result) => Poll::Ready(result.map_err(|panic| panicked(&*panic))),
+            Poll::Pending if watch.may_wait() => Poll::Pending,
+            Poll::Pending => Poll::Ready(Err(Outcome::Cancelled)),
+        })
+        .await
+    }
+
     /// Returns the work's value, or the outcome that its failure amounts to.
     pub async fn run<T>(
         &mut self,
@@ -89,6 +100,7 @@ pub(super) fn outcome_of(failure: Failure, classifier: Option<&Classifier>) -> O
         Kind::Malformed(_) => Outcome::Refused { reason: Reason::Malformed, error: one_line(failure) },
         Kind::Unrouted(_) => Outcome::Refused { reason: Reason::Unrouted, error: one_line(failure) },
         Kind::Skipped => Outcome::Skipped,
+        Kind::StoreDown => Outcome::StoreDown,
         Kind::Duplicate => Outcome::Duplicate,
     }
 }
@@ -103,7 +115,7 @@ fn panicked(panic: &(dyn Any + Send)) -> Outcome {
 }
 
 /// Error text goes into headers and logs, so it is cut short and loses its control characters.
-fn one_line(error: impl Display) -> String {
+pub(super) fn one_line(error: impl Display) -> String {
     let mut text = String::new();
     // A `Display` that fails leaves what it had written.
     let _ = write!(text, "{error}");

@@ -6,10 +6,13 @@ mod call;
 pub mod decode;
 mod dedup;
 mod guard;
+mod inbox;
 
 use std::fmt;
 use std::future::{Future, poll_fn};
+use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use batch::BatchResults;
 pub(crate) use batch::CallBatch;
@@ -20,6 +23,7 @@ pub(crate) use guard::Watch;
 use serde::de::DeserializeOwned;
 use tower_service::Service;
 
+use crate::dedup::{Inbox, Store};
 use crate::runtime::{self, Pool};
 use crate::settings::check_range;
 use crate::{Batch, Error, Failure, Message};
@@ -32,7 +36,9 @@ pub struct Handler {
     /// Makes a worker task. Only that is boxed, so a call costs no allocation.
     pub(crate) worker: Box<dyn Fn(Arc<Pool>) -> BoxFuture<'static, ()> + Send>,
     pub(crate) batch: Option<Batch>,
-    pub(crate) threads: Option<usize>,
+    threads: Option<usize>,
+    /// Where an inbox handler keeps its marks, and how many connections it has.
+    pub(crate) inbox: Option<(Arc<dyn Store>, usize)>,
 }
 
 impl Handler {
@@ -46,6 +52,7 @@ impl Handler {
             worker: Box::new(move |pool| Box::pin(runtime::work(pool, handler.clone()))),
             batch: None,
             threads: None,
+            inbox: None,
         }
     }
 
@@ -112,9 +119,47 @@ impl Handler {
         Fut: Future<Output = Result<R, Failure>> + Send + 'static,
         R: BatchResults,
     {
-        let form = batch::Form::new(decoder, handler);
+        Self::of_batches(batch, batch::Form::new(decoder, handler))
+    }
+
+    /// Hands the handler the database transaction that marks the message's id, so that its writes there happen exactly
+    /// once. The transaction commits if it returns `Ok`. The consumer's [`Dedup`](crate::Dedup) gives the id.
+    ///
+    /// Waiting for a connection is no part of the call, and a database that is down pauses consumption.
+    pub fn inbox<T, I, F, Fut>(inbox: I, decoder: impl Decoder<T>, handler: F) -> Self
+    where
+        T: Send + 'static,
+        I: Inbox,
+        F: FnOnce(Message<T>, I::Transaction) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let one = async |mut messages: Vec<Message<T>>, transaction| match messages.pop() {
+            Some(message) => handler(message, transaction).await,
+            None => Ok(()),
+        };
+        Self::inbox_batch(inbox, decoder, Batch::new(1, Duration::ZERO), one)
+    }
+
+    /// An [inbox](Self::inbox) with one transaction for each [batch](Self::batch), which succeeds or fails as a whole.
+    pub fn inbox_batch<T, I, F, Fut>(inbox: I, decoder: impl Decoder<T>, batch: Batch, handler: F) -> Self
+    where
+        T: Send + 'static,
+        I: Inbox,
+        F: FnOnce(Vec<Message<T>>, I::Transaction) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let marks = Some((Arc::new(inbox.clone()) as Arc<dyn Store>, inbox.connections()));
+        Self { inbox: marks, ..Self::of_batches(batch, inbox::Form { inbox, decoder, handler, body: PhantomData }) }
+    }
+
+    fn of_batches(batch: Batch, form: impl CallBatch) -> Self {
         let worker = move |pool| Box::pin(runtime::work_batches(pool, form.clone())) as BoxFuture<'static, ()>;
-        Self { worker: Box::new(worker), batch: Some(batch), threads: None }
+        Self { worker: Box::new(worker), batch: Some(batch), threads: None, inbox: None }
+    }
+
+    /// A bound on its calls beside that of its downstream.
+    pub(crate) fn max_calls(&self) -> usize {
+        self.threads.or(self.inbox.as_ref().map(|&(_, connections)| connections.max(1))).unwrap_or(usize::MAX)
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {

@@ -17,6 +17,7 @@ use super::stations::{self, Station};
 use super::workers::{Duties, Workers};
 use crate::adapter::{CLOSE_TIMEOUT, Health, Limits, Link, Profile, Record, Source, WaitsIn};
 use crate::consumer::{Rest, Settings};
+use crate::dedup::keeper::{self, Keeper};
 use crate::downstream::Seat;
 use crate::engine::{Engine, Role, RouteRules, Rules};
 use crate::observe::Reporter;
@@ -36,7 +37,8 @@ pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handle
     let Consumer { source, settings } = consumer;
     let (name, grace) = (settings.name.clone(), settings.grace);
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let (link, driver) = assemble(settings, rest, profile, order, &handles.monitor, waker);
+    let (keeper, _upkeep) = start_dedup(&settings, &rest, &handles.monitor).unzip();
+    let (link, driver) = assemble(settings, rest, (profile, order), keeper.clone(), &handles.monitor, waker);
     handles.control.0.get_or_init(|| Arc::downgrade(&driver) as _);
     let mut adapter = JoinSet::new();
     adapter.spawn(source.run(link));
@@ -62,6 +64,10 @@ pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handle
     })
     .await?;
     let stats = driver.lock().end();
+    if let Some(keeper) = keeper {
+        let close_by = driver.lock().close_by;
+        keeper.flush(close_by.map_or(CLOSE_TIMEOUT, |deadline| deadline.since(Time::now()))).await;
+    }
     let Stats { succeeded, dead_lettered, cut_off, .. } = stats;
     tracing::info!(consumer = name, succeeded, dead_lettered, cut_off, "stopped");
     Ok(stats)
@@ -76,15 +82,29 @@ pub(super) fn joined<T>(ended: Option<Result<Result<T, Error>, JoinError>>) -> R
     Err(Error::Runtime(format!("the consumer's task ended unexpectedly ({cause}); start the consumer again")))
 }
 
+/// The tasks serve the store until the set is dropped.
+fn start_dedup(settings: &Settings, rest: &Rest, monitor: &Monitor) -> Option<(Arc<Keeper>, JoinSet<()>)> {
+    let (mut dedup, mut tasks) = (settings.dedup.clone()?, JoinSet::new());
+    let mut inboxes = settings.inboxes(rest).cloned();
+    // So that the consumer's other handlers see the same marks.
+    if !dedup.has_store {
+        dedup.store = inboxes.next().unwrap_or(dedup.store);
+    }
+    inboxes.chain([Arc::clone(&dedup.store)]).for_each(|store| _ = tasks.spawn(keeper::sweep(store)));
+    let keeper = Arc::new(Keeper::new(dedup, &settings.name, Health::new(&settings.name, monitor.clone())));
+    tasks.spawn(Arc::clone(&keeper).run());
+    Some((keeper, tasks))
+}
+
 fn assemble<R: Record>(
     settings: Settings,
     rest: Rest,
-    profile: Profile,
-    order: Order,
+    (profile, order): (Profile, Order),
+    keeper: Option<Arc<Keeper>>,
     monitor: &Monitor,
     waker: Waker,
 ) -> (Link<R>, Arc<Mutex<Driver<R>>>) {
-    let Settings { name, policies, routes, dedup, dead_letters, buffer, grace, .. } = settings;
+    let Settings { name, policies, routes, dead_letters, buffer, grace, .. } = settings;
     let (stations, router) = stations::lay_out(&name, policies, routes, rest, dead_letters.hook);
     let main = &stations[..router.routes.len()];
     let concurrency = main.iter().map(Station::width).sum();
@@ -114,9 +134,8 @@ fn assemble<R: Record>(
     let room = if profile.seed.is_some() { Arc::default() } else { Room::of_process() };
     let driver = Arc::new_cyclic(|driver: &Weak<Mutex<Driver<R>>>| {
         let workers = stations.into_iter().enumerate().map(|(route, Station { role, handler, retry, .. })| {
-            let dedup = dedup.clone().filter(|_| matches!(role, Role::Main | Role::Fallback { .. }));
-            let (consumer, classifier, driver) = (name.as_str().into(), retry.classifier, driver.clone());
-            Workers::new(handler, Duties { consumer, route, dedup, classifier, driver })
+            let keeper = keeper.clone().filter(|_| matches!(role, Role::Main | Role::Fallback { .. }));
+            Workers::new(handler, Duties { route, keeper, classifier: retry.classifier, driver: driver.clone() })
         });
         let (engine, workers) = (Engine::new(Time::now(), rules, route_rules), workers.collect());
         let (pass, link) = (room.enter(waker.clone()), engine_end);
@@ -134,7 +153,7 @@ fn seat_routes(stations: &[Station], seats: &[Seat]) -> (Vec<usize>, Vec<RouteRu
         member: seat.member,
         retry: station.retry.clone(),
         batch: station.handler.batch,
-        max_calls: station.handler.threads.unwrap_or(usize::MAX),
+        max_calls: station.handler.max_calls(),
         tenants: station.tenants,
         next: station.next,
     });

@@ -35,7 +35,7 @@ impl Station {
 
     /// How many messages it may have in calls at once.
     pub fn width(&self) -> usize {
-        let calls = self.downstream.concurrency.min(self.handler.threads.unwrap_or(usize::MAX));
+        let calls = self.downstream.concurrency.min(self.handler.max_calls());
         calls * self.handler.batch.map_or(1, |batch| batch.size)
     }
 }

@@ -87,7 +87,7 @@ pub(crate) async fn work_batches(pool: Arc<Pool>, handler: impl CallBatch) {
         let outcomes = if pool.is_any_cancelled(&ids) {
             vec![Outcome::Cancelled; ids.len()]
         } else {
-            caller.call_batch(&mut watcher, handler.clone(), messages).await
+            handler.clone().call(&mut caller, &mut watcher, messages).await
         };
         pool.queue.lock().results.extend(ids.into_iter().zip(outcomes));
         pool.step_aside();

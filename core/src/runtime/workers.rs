@@ -6,11 +6,12 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::queue::Queue;
+use crate::Handler;
 use crate::adapter::Record;
+use crate::dedup::keeper::Keeper;
 use crate::engine::{Id, Job, Outcome, RouteId};
 use crate::handler::Caller;
 use crate::settings::Classifier;
-use crate::{Dedup, Handler};
 
 /// Lets a worker that has run out of quick calls fetch more itself. A hot key yields one call per turn, and two task
 /// switches for each would cost more than the call.
@@ -35,9 +36,8 @@ pub(crate) struct Pool {
 }
 
 pub(super) struct Duties {
-    pub consumer: Arc<str>,
     pub route: RouteId,
-    pub dedup: Option<Dedup>,
+    pub keeper: Option<Arc<Keeper>>,
     pub classifier: Option<Classifier>,
     pub driver: Weak<dyn Refill>,
 }
@@ -86,8 +86,8 @@ impl Workers {
 
 impl Pool {
     pub(super) fn caller(&self) -> Caller {
-        let Duties { consumer, dedup, classifier, .. } = &self.duties;
-        Caller::new(Arc::clone(consumer), dedup.clone(), classifier.clone())
+        let Duties { keeper, classifier, .. } = &self.duties;
+        Caller::new(keeper.clone(), classifier.clone())
     }
 
     pub(super) fn is_any_cancelled(&self, ids: &[Id]) -> bool {

@@ -9,6 +9,7 @@ mod history;
 mod message;
 mod session;
 mod side_queues;
+pub mod store_contract;
 
 pub use broker::MemoryBroker;
 pub use history::{Call, CallInProgress, History};
