@@ -57,7 +57,7 @@ impl<T: Clone> Engine<T> {
             if route.rules.retry.max_age.is_none() || !self.is_past_its_age(now, id) {
                 return (trial || self.has_gathered(now, route_id, id)).then_some(pick);
             }
-            self.routes[route_id].line.pop(now, pick);
+            self.routes[route_id].line.pop(pick);
             self.expire(now, id, None);
         }
     }
@@ -100,9 +100,9 @@ impl<T: Clone> Engine<T> {
 
     fn take_from_line(&mut self, now: Time, route_id: RouteId, pick: Pick) -> Option<(Id, bool)> {
         let route = &mut self.routes[route_id];
-        let (id, retry) = route.line.pop(now, pick)?;
+        let (id, retry) = route.line.pop(pick)?;
         route.backlog.count_start();
-        route.line.turns().into_iter().for_each(|turns| turns.count_start(self.slots[id].tenant));
+        route.line.turns().into_iter().for_each(|turns| turns.count_start(now, self.slots[id].tenant));
         route.budget.iter_mut().filter(|_| !retry).for_each(|budget| budget.count_first_call(now));
         Some((id, retry))
     }

@@ -87,7 +87,7 @@ impl<T: Clone> Engine<T> {
         while self.routes[stop].line.len() < room
             && let route = &mut self.routes[route]
             && route.line.peek(now, Pick::Retry).is_some()
-            && let Some((id, _)) = route.line.pop(now, Pick::Retry)
+            && let Some((id, _)) = route.line.pop(Pick::Retry)
         {
             route.backlog.count_start();
             self.visit(now, id, stop);

@@ -33,10 +33,10 @@ impl Line {
     }
 
     /// Takes the message that `peek` has just given, and says whether it is a retry.
-    pub fn pop(&mut self, now: Time, pick: Pick) -> Option<(Id, bool)> {
+    pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         match self {
             Self::Single(ready) => ready.pop(pick),
-            Self::Tenants(turns) => turns.pop(now, pick),
+            Self::Tenants(turns) => turns.pop(pick),
         }
     }
 

@@ -109,7 +109,7 @@ impl<T: Clone> Engine<T> {
         let gate = &mut *gates[route.rules.gate];
         if gate.share(route.rules.member) > 0 && gate.pass_rate(now) {
             gate.leave_line(route.rules.member);
-            route.line.turns().into_iter().for_each(|turns| turns.count_start(self.slots[id].tenant));
+            route.line.turns().into_iter().for_each(|turns| turns.count_start(now, self.slots[id].tenant));
             self.suspects.ready.remove(position);
             self.suspects.trial = Some(Trial::Running(id));
             self.start(now, gate, id, &[], true);

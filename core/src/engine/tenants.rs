@@ -10,12 +10,14 @@ use super::Id;
 use super::ready::{Pick, Ready};
 use super::shelf::Shelf;
 use crate::policy::backlog::{Backlog, Review};
-use crate::policy::rate::Rate;
 use crate::settings::TenantLimits;
 use crate::time::Time;
 
 /// With more tenants than this, an idle one is forgotten at once, and its next call does not wait for its rate.
 const MOST_REMEMBERED: usize = 100_000;
+
+/// Timers wake late, so without this much slack a high rate is never reached.
+const RATE_SLACK: Duration = Duration::from_millis(20);
 
 /// A hash of a tenant's name.
 pub(crate) type TenantId = u64;
@@ -24,12 +26,10 @@ pub(crate) type TenantId = u64;
 pub(super) struct Tenant {
     ready: Ready,
     running: usize,
-    rate: Option<Rate>,
-    /// Its rate has allowed a call that has yet to start.
-    has_allowance: bool,
+    /// When its rate has caught up with the calls that it has started.
+    paid_until: Time,
     /// It is in the ring, or waits for its rate.
     is_queued: bool,
-    last_start: Time,
     pub backlog: Backlog,
     pub shelf: Shelf,
 }
@@ -63,7 +63,7 @@ impl Turns {
         self.limits = limits;
         self.throttled.clear();
         self.ring = self.tenants.keys().copied().collect();
-        self.tenants.values_mut().for_each(|tenant| (tenant.rate, tenant.is_queued) = (None, true));
+        self.tenants.values_mut().for_each(|tenant| (tenant.paid_until, tenant.is_queued) = (Time(0), true));
     }
 
     pub fn tenant(&mut self, id: TenantId) -> &mut Tenant {
@@ -101,31 +101,20 @@ impl Turns {
             let tenant = self.tenants.entry(id).or_default();
             if tenant.ready.len() == 0 || self.limits.concurrency.is_some_and(|most| tenant.running >= most) {
                 tenant.is_queued = false;
+            } else if tenant.paid_until <= now + RATE_SLACK {
+                return tenant.ready.peek(pick);
             } else {
-                match Self::allow(tenant, self.limits, now) {
-                    Ok(()) => return tenant.ready.peek(pick),
-                    Err(until) => self.throttled.push(Reverse((until, id))),
-                }
+                self.throttled.push(Reverse((tenant.paid_until - RATE_SLACK, id)));
             }
             self.ring.pop_front();
         }
         None
     }
 
-    fn allow(tenant: &mut Tenant, limits: TenantLimits, now: Time) -> Result<(), Time> {
-        let Some(per_second) = limits.rate.filter(|_| !tenant.has_allowance) else { return Ok(()) };
-        tenant.rate = tenant.rate.take().or_else(|| Rate::new(per_second, now));
-        tenant.rate.as_mut().map_or(Ok(()), |rate| rate.take(now))?;
-        tenant.has_allowance = true;
-        Ok(())
-    }
-
-    pub fn pop(&mut self, now: Time, pick: Pick) -> Option<(Id, bool)> {
+    pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         let tenant = self.tenants.get_mut(self.ring.front()?)?;
         let (id, retry) = tenant.ready.pop(pick)?;
         self.ring.rotate_left(1);
-        tenant.has_allowance = false;
-        tenant.last_start = now;
         tenant.backlog.count_start();
         self.len -= 1;
         self.fresh -= usize::from(!retry);
@@ -133,8 +122,12 @@ impl Turns {
         Some((id, retry))
     }
 
-    pub fn count_start(&mut self, id: TenantId) {
-        self.tenant(id).running += 1;
+    pub fn count_start(&mut self, now: Time, id: TenantId) {
+        let tenant = self.tenants.entry(id).or_default();
+        tenant.running += 1;
+        if let Some(per_second) = self.limits.rate {
+            tenant.paid_until = tenant.paid_until.max(now) + Duration::from_secs_f64(per_second.recip());
+        }
     }
 
     pub fn count_end(&mut self, id: TenantId) {
@@ -154,8 +147,7 @@ impl Turns {
 
     /// Forgets the idle tenants, and takes out the surplus of those that are behind.
     pub fn review(&mut self, now: Time, review: Review, may_move: impl Fn(Id) -> bool) -> Vec<Id> {
-        let spacing = self.limits.rate.filter(|_| self.tenants.len() <= MOST_REMEMBERED).map_or(0.0, f64::recip);
-        let (spacing, mut taken) = (Duration::try_from_secs_f64(spacing).unwrap_or_default(), Vec::new());
+        let (has_room, mut taken) = (self.tenants.len() <= MOST_REMEMBERED, Vec::new());
         self.behind.clear();
         self.tenants.retain(|&id, tenant| {
             tenant.backlog.review(tenant.ready.len(), tenant.shelf.len(), review);
@@ -165,7 +157,7 @@ impl Turns {
                 tenant.ready.extract(&mut taken, |id| super::isolation::is_past(&mut stay) && may_move(id));
             }
             let is_busy = tenant.ready.len() + tenant.running > 0 || tenant.is_queued || tenant.backlog.is_behind();
-            is_busy || now < tenant.last_start + spacing
+            is_busy || (has_room && now < tenant.paid_until)
         });
         self.recount();
         taken
