@@ -137,8 +137,9 @@ impl<T: Clone> Engine<T> {
         let is_last = is_detour || self.attempt(id) == self.routes[route_id].max_attempts;
         let keeps_deaths =
             is_last && (self.has_fallback_after(route_id) || self.routes[route_id].rules.role == Role::Hook);
+        let is_untried = matches!(outcome, Outcome::Deferred(_)) && self.suspects.may_meet_stale_claim(now);
         let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
-        if !keeps_deaths {
+        if !keeps_deaths && !is_untried {
             slot.attempts.survive();
         }
         if route.rules.retry.max_age.is_some() {

@@ -39,6 +39,8 @@ pub(super) struct Suspects {
     pub ready: VecDeque<Id>,
     trial: Option<Trial>,
     probation_ends: Option<Time>,
+    /// When the dedup claims of the process that died have all run out.
+    stale_claims_end: Time,
     marks_calls: bool,
 }
 
@@ -54,6 +56,11 @@ impl Suspects {
         self.probation_ends.filter(|&end| end > now)
     }
 
+    /// Whether a deferral may be a wait for the claim of the call that died, which acquits nobody.
+    pub fn may_meet_stale_claim(&self, now: Time) -> bool {
+        now < self.stale_claims_end
+    }
+
     pub fn marks_calls(&self) -> bool {
         self.marks_calls || self.trial.is_some()
     }
@@ -61,7 +68,8 @@ impl Suspects {
 
 impl<T: Clone> Engine<T> {
     pub fn inherit_crashes(&mut self, now: Time, crashes: u32) {
-        self.suspects.probation_ends = Some(now + PROBATION + self.rules.timeout);
+        let end = now + PROBATION + self.rules.timeout;
+        (self.suspects.probation_ends, self.suspects.stale_claims_end) = (Some(end), end);
         if crashes >= MARK_AFTER_CRASHES && !std::mem::replace(&mut self.suspects.marks_calls, true) {
             self.actions.notices.push(super::Notice::Crashes(crashes));
         }
