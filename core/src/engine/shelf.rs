@@ -16,7 +16,9 @@ const POSTPONED_IN_HAND: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Shelf {
-    ids: VecDeque<Id>,
+    /// Apart, as in the line, so that neither kind keeps the other from being drawn.
+    retries: VecDeque<Id>,
+    fresh: VecDeque<Id>,
     /// Drawn, and being read back.
     pub loading: usize,
 }
@@ -31,17 +33,39 @@ pub(super) enum Hurdle {
 
 impl Shelf {
     pub fn waiting(&self) -> usize {
-        self.ids.len()
+        self.retries.len() + self.fresh.len()
     }
 
     pub fn len(&self) -> usize {
-        self.ids.len() + self.loading
+        self.waiting() + self.loading
+    }
+
+    fn queue(&mut self, retry: bool) -> &mut VecDeque<Id> {
+        if retry { &mut self.retries } else { &mut self.fresh }
     }
 
     pub fn extract(&mut self, mut goes: impl FnMut(Id) -> bool) -> Vec<Id> {
-        let (taken, rest): (VecDeque<Id>, _) = self.ids.iter().partition(|&&id| goes(id));
-        self.ids = rest;
-        taken.into()
+        let mut taken = Vec::new();
+        for queue in [&mut self.retries, &mut self.fresh] {
+            let (gone, rest): (VecDeque<Id>, _) = queue.iter().partition(|&&id| goes(id));
+            *queue = rest;
+            taken.extend(gone);
+        }
+        taken
+    }
+}
+
+/// What a route or tenant has in hand, and how much it should.
+struct Stock {
+    fresh: usize,
+    all: usize,
+    keep: usize,
+}
+
+impl Stock {
+    /// Only untried messages tell an outage from poison, so retries must not take all the room.
+    fn lacks_fresh(&self) -> bool {
+        self.fresh * 2 < self.keep
     }
 }
 
@@ -55,10 +79,20 @@ impl<T: Clone> Engine<T> {
         }
     }
 
+    fn stock(&mut self, route: RouteId, hurdle: Hurdle) -> Stock {
+        let route = &mut self.routes[route];
+        if let (Hurdle::Tenant(tenant), Some(turns)) = (hurdle, route.line.turns()) {
+            let tenant = turns.tenant(tenant);
+            let fresh = tenant.fresh() + tenant.shelf.loading;
+            return Stock { fresh, all: tenant.in_hand(), keep: tenant.backlog.keep() };
+        }
+        Stock { fresh: route.line.fresh() + route.shelf.loading, all: route.in_hand(), keep: route.backlog.keep() }
+    }
+
     /// Puts a runnable message in its route's line, or aside. `passed` is what it has already waited for.
     pub(super) fn line_up_or_set_aside(&mut self, now: Time, id: Id, retry: bool, passed: Option<Hurdle>) {
         let slot = &self.slots[id];
-        let (route, tenant) = (&mut self.routes[slot.route], slot.tenant);
+        let (route_id, route, tenant) = (slot.route, &mut self.routes[slot.route], slot.tenant);
         let has_failed = slot.attempts.last_failure().is_some();
         let over_budget = passed.is_none()
             && has_failed
@@ -78,13 +112,16 @@ impl<T: Clone> Engine<T> {
             None | Some(Hurdle::Budget) if route_is_full => Hurdle::Route,
             _ => return self.line_up(id, retry),
         };
-        // Retries go first, here as in the line.
-        self.set_aside(id, hurdle, has_failed && !over_budget);
+        if !has_failed && self.shelf(route_id, hurdle).fresh.is_empty() && self.stock(route_id, hurdle).lacks_fresh() {
+            return self.line_up(id, retry);
+        }
+        self.set_aside(id, hurdle, false);
     }
 
     pub(super) fn set_aside(&mut self, id: Id, hurdle: Hurdle, at_front: bool) {
         let slot = &self.slots[id];
         let (route, waits_in_engine) = (slot.route, self.rules.waits_in == WaitsIn::Engine);
+        let has_failed = slot.attempts.last_failure().is_some();
         let few = POSTPONED_IN_HAND.min(self.rules.limits.messages / 8);
         let stays = hurdle == Hurdle::Budget && (slot.returned || self.routes[route].postponed.len() < few);
         if !waits_in_engine && !stays {
@@ -94,7 +131,7 @@ impl<T: Clone> Engine<T> {
         }
         self.slots.set_stage(id, Stage::Aside);
         self.routes[route].counts.set_aside += 1;
-        let ids = &mut self.shelf(route, hurdle).ids;
+        let ids = self.shelf(route, hurdle).queue(has_failed);
         if at_front {
             ids.push_front(id)
         } else {
@@ -115,27 +152,30 @@ impl<T: Clone> Engine<T> {
         while let route = &self.routes[route_id]
             && route.line.len() - route.line.fresh() < route.width
             && route.postponed.loading < POSTPONED_IN_HAND
-            && self.can_draw(route_id, Hurdle::Budget)
+            && let Some(place) = self.next_in_reach(route_id, Hurdle::Budget, true)
         {
             let route = &mut self.routes[route_id];
             if let Some(Err(at)) = route.budget.as_mut().map(|budget| budget.take(now)) {
                 route.wake_by(at);
                 break;
             }
-            self.draw_oldest(now, route_id, Hurdle::Budget);
+            self.draw_at(now, route_id, Hurdle::Budget, true, place);
         }
-        while self.routes[route_id].in_hand() < self.routes[route_id].backlog.keep()
-            && self.can_draw(route_id, Hurdle::Route)
-        {
-            self.draw_oldest(now, route_id, Hurdle::Route);
-        }
+        self.top_up(now, route_id, Hurdle::Route);
         for tenant in self.tenants_behind(route_id) {
-            while let Some(turns) = self.routes[route_id].line.turns()
-                && turns.tenant(tenant).in_hand() < turns.tenant(tenant).backlog.keep()
-                && self.can_draw(route_id, Hurdle::Tenant(tenant))
-            {
-                self.draw_oldest(now, route_id, Hurdle::Tenant(tenant));
-            }
+            self.top_up(now, route_id, Hurdle::Tenant(tenant));
+        }
+    }
+
+    fn top_up(&mut self, now: Time, route: RouteId, hurdle: Hurdle) {
+        loop {
+            let stock = self.stock(route, hurdle);
+            let has_room = stock.all < stock.keep;
+            let wishes = [(stock.lacks_fresh(), false), (has_room, true), (has_room, false)];
+            let mut wishes = wishes.into_iter().filter(|&(is_wanted, _)| is_wanted);
+            let next = wishes.find_map(|(_, retry)| Some((retry, self.next_in_reach(route, hurdle, retry)?)));
+            let Some((retry, place)) = next else { return };
+            self.draw_at(now, route, hurdle, retry, place);
         }
     }
 
@@ -143,14 +183,14 @@ impl<T: Clone> Engine<T> {
         self.routes[route].line.turns().map(|turns| turns.behind.iter().copied().collect()).unwrap_or_default()
     }
 
-    /// Draws the newest message that was set aside, in case all those in hand are bad.
+    /// Draws the newest untried message that was set aside, in case all those in hand are bad.
     pub(super) fn draw_for_probe(&mut self, now: Time, route: RouteId) {
         let hurdles = self.tenants_behind(route).into_iter().map(Hurdle::Tenant).chain([Hurdle::Route]);
-        let newest = hurdles.filter_map(|hurdle| Some((*self.shelf(route, hurdle).ids.back()?, hurdle)));
+        let newest = hurdles.filter_map(|hurdle| Some((*self.shelf(route, hurdle).fresh.back()?, hurdle)));
         if let Some((id, hurdle)) = newest.max_by_key(|&(id, _)| id)
             && self.is_in_reach(id)
         {
-            self.shelf(route, hurdle).ids.pop_back();
+            self.shelf(route, hurdle).fresh.pop_back();
             self.take_back(now, id, route, hurdle);
         }
     }
@@ -163,16 +203,28 @@ impl<T: Clone> Engine<T> {
         is_wanted && self.drawn.values().any(|&(of, _)| of == route)
     }
 
-    fn can_draw(&mut self, route: RouteId, hurdle: Hurdle) -> bool {
-        self.shelf(route, hurdle).ids.front().copied().is_some_and(|id| self.is_in_reach(id))
+    /// The place of the next message to draw: the oldest, unless the room to read it back will never come.
+    fn next_in_reach(&mut self, route: RouteId, hurdle: Hurdle, retry: bool) -> Option<usize> {
+        let &oldest = self.shelf(route, hurdle).queue(retry).front()?;
+        if self.is_in_reach(oldest) {
+            return Some(0);
+        }
+        if self.stats.running > 0 || self.slots.usage().recalled.messages > 0 {
+            return None;
+        }
+        // The room may be taken by the very messages that wait behind it.
+        let queue = std::mem::take(self.shelf(route, hurdle).queue(retry));
+        let in_memory = queue.iter().rposition(|&id| self.slots.get(id).is_some());
+        *self.shelf(route, hurdle).queue(retry) = queue;
+        in_memory
     }
 
     fn is_in_reach(&self, id: Id) -> bool {
         self.slots.get(id).is_some() || self.has_room_for_a_head()
     }
 
-    fn draw_oldest(&mut self, now: Time, route: RouteId, hurdle: Hurdle) {
-        if let Some(id) = self.shelf(route, hurdle).ids.pop_front() {
+    fn draw_at(&mut self, now: Time, route: RouteId, hurdle: Hurdle, retry: bool, place: usize) {
+        if let Some(id) = self.shelf(route, hurdle).queue(retry).remove(place) {
             self.take_back(now, id, route, hurdle);
         }
     }

@@ -35,6 +35,10 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
+    pub fn fresh(&self) -> usize {
+        self.ready.fresh()
+    }
+
     pub fn in_hand(&self) -> usize {
         self.ready.len() + self.shelf.loading
     }
