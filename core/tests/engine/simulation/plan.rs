@@ -6,6 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use steadfast::{Buffer, Retry};
 
+use super::features::{Feature, Features};
+use super::layout::Layout;
 use crate::rig::{Mode, ms, secs};
 
 /// Traffic and mishaps begin within this time.
@@ -26,16 +28,18 @@ pub enum Behaviour {
     Healthy,
     FailsOnce,
     DefersOnce(Duration),
+    SlowsDownOnce(Duration),
     Errs,
     ClaimsAnOutage,
     Hangs,
     Panics,
     Rejected,
+    Kills,
 }
 
 impl Behaviour {
     pub fn is_poison(self) -> bool {
-        matches!(self, Self::Errs | Self::ClaimsAnOutage | Self::Hangs | Self::Panics | Self::Rejected)
+        !matches!(self, Self::Healthy | Self::FailsOnce | Self::DefersOnce(_) | Self::SlowsDownOnce(_))
     }
 }
 
@@ -63,10 +67,14 @@ pub struct Arrival {
     pub padding: usize,
     /// The index of the arrival that it duplicates, or its own.
     pub id: usize,
+    /// `None` if no route takes it.
+    pub route: Option<usize>,
+    pub tenant: usize,
 }
 
 #[derive(Debug)]
 pub struct Settings {
+    pub features: Features,
     pub weather: Weather,
     pub mode: Mode,
     pub concurrency: usize,
@@ -79,6 +87,8 @@ pub struct Settings {
     pub dedup: bool,
     /// Order or a small buffer can keep every other message from being tried while a few fail.
     pub cramped: bool,
+    /// There is room, in the buffer or the broker, for all the messages of a route that is down.
+    pub can_set_aside: bool,
     /// Healthy messages without a key arrive all the while, so the queue is never quiet.
     pub busy: bool,
     /// Another consumer, of healthy messages, shares the downstream.
@@ -89,23 +99,29 @@ pub struct Settings {
 
 pub struct Plan {
     pub settings: Settings,
+    pub layout: Layout,
     pub arrivals: Vec<Arrival>,
 }
 
-fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
     options[rng.usize(..options.len())]
 }
 
-fn moment(rng: &mut Rng) -> Duration {
+pub fn moment(rng: &mut Rng) -> Duration {
     ms(rng.u64(..LENGTH.as_millis() as u64))
 }
 
 impl Plan {
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let settings = Settings::new(rng);
+        // A stream of its own, so that a new feature changes no plain plan.
+        let extra = &mut Rng::with_seed(!seed);
+        let settings = Settings::new(rng, Features::new(extra));
+        let layout = Layout::new(extra, &settings);
         let mut arrivals = traffic(rng, &settings);
         spoil(rng, &settings, &mut arrivals);
+        address(extra, &layout, &mut arrivals);
+        spoil_for_features(extra, &settings, &mut arrivals);
         for index in 0..arrivals.len() {
             let original = rng.usize(index.saturating_sub(5)..=index);
             let healthy = [original, index].iter().all(|&n| arrivals[n].behaviour == Behaviour::Healthy);
@@ -114,15 +130,27 @@ impl Plan {
                 arrivals[index].id = arrivals[original].id;
             }
         }
-        Self { settings, arrivals }
+        Self { settings, layout, arrivals }
+    }
+
+    /// The arrival behind a payload and its index, if it was planned.
+    pub fn arrival(&self, payload: &[u8]) -> Option<(usize, &Arrival)> {
+        let index: usize = std::str::from_utf8(payload).ok()?.parse().ok()?;
+        Some((index, &self.arrivals[index]))
+    }
+
+    pub fn behaviour(&self, payload: &[u8]) -> Behaviour {
+        self.arrival(payload).map_or(Behaviour::Healthy, |(_, arrival)| arrival.behaviour)
     }
 }
 
 impl Settings {
-    fn new(rng: &mut Rng) -> Self {
+    fn new(rng: &mut Rng, features: Features) -> Self {
         let weather = pick(rng, &[Weather::Calm, Weather::Outage, Weather::Storm, Weather::Storm, Weather::Storm]);
         let mode = pick(rng, &[Mode::Keyed, Mode::Keyed, Mode::Unordered, Mode::Queue, Mode::Queue, Mode::Partitioned]);
-        let (messages, bytes) = match rng.u8(..6) {
+        let needs_order = features.has_any(&[Feature::OrderedQueue, Feature::HeldKeys]);
+        let mode = if needs_order && mode != Mode::Partitioned { Mode::Keyed } else { mode };
+        let (messages, bytes) = match rng.u8(..if features.wants_small_buffer { 2 } else { 6 }) {
             0 if weather != Weather::Calm => (pick(rng, &[1, 2, 7, 40]), 1 << 25),
             1 if weather != Weather::Calm => (50_000, pick(rng, &[1024, 8192])),
             _ => (50_000, 1 << 25),
@@ -137,16 +165,24 @@ impl Settings {
             *symptom = Symptom::Errors;
         }
         let calm = weather == Weather::Calm;
+        let concurrency = if calm { 1000 } else { pick(rng, &[1, 2, 8, 64]) };
+        let rate = (!calm && rng.u8(..5) == 0).then(|| pick(rng, &[20.0, 500.0]));
+        let (timeout, grace) = (secs(pick(rng, &[1, 3])), ms(pick(rng, &[20, 5000])));
+        let retry = Retry::exponential(delay).attempts(attempts).jitter(pick(rng, &[0.0, 0.25]));
+        let parked = pick(rng, &[3, 1000, 1000]);
+        let has_storage = mode == Mode::Queue || (parked == 1000 && !features.has(Feature::OrderedQueue));
         Self {
+            can_set_aside: !small || (has_storage && messages >= 40 && bytes >= 1 << 25),
+            features,
             weather,
             mode,
-            concurrency: if calm { 1000 } else { pick(rng, &[1, 2, 8, 64]) },
-            rate: (!calm && rng.u8(..5) == 0).then(|| pick(rng, &[20.0, 500.0])),
-            timeout: secs(pick(rng, &[1, 3])),
-            grace: ms(pick(rng, &[20, 5000])),
+            concurrency,
+            rate,
+            timeout,
+            grace,
             attempts,
-            retry: Retry::exponential(delay).attempts(attempts).jitter(pick(rng, &[0.0, 0.25])),
-            buffer: Buffer::default().messages(messages).bytes(bytes).parked(pick(rng, &[3, 1000, 1000])),
+            retry,
+            buffer: Buffer::default().messages(messages).bytes(bytes).parked(parked),
             dedup: rng.u8(..3) == 0,
             cramped,
             busy: weather == Weather::Outage || rng.bool(),
@@ -154,6 +190,15 @@ impl Settings {
             outages,
             mishaps: if weather == Weather::Storm { mishaps(rng) } else { Vec::new() },
         }
+    }
+
+    /// A queue that hands retries back to the broker counts no crashes.
+    pub fn has_killers(&self) -> bool {
+        self.features.has(Feature::Killers) && self.weather == Weather::Storm && self.mode != Mode::Queue
+    }
+
+    pub fn outage_at(&self, at: Duration) -> Option<Symptom> {
+        self.outages.iter().find(|(span, _)| span.contains(&at)).map(|&(_, symptom)| symptom)
     }
 
     pub fn outages_say_so(&self) -> bool {
@@ -211,6 +256,8 @@ fn traffic(rng: &mut Rng, settings: &Settings) -> Vec<Arrival> {
         latency: ms(rng.u64(..=slowest)),
         padding: pick(rng, &[0, 0, 0, 100, 1500]),
         id: 0,
+        route: None,
+        tenant: 0,
     };
     times.into_iter().map(arrival).collect()
 }
@@ -239,5 +286,35 @@ fn spoil(rng: &mut Rng, settings: &Settings, arrivals: &mut [Arrival]) {
             behaviour => behaviour,
         };
         lasting -= usize::from(matches!(arrival.behaviour, Errs | Hangs | Panics));
+    }
+}
+
+/// Gives each message a route and a tenant. A key's messages take any route, and one tenant has most of the traffic.
+fn address(rng: &mut Rng, layout: &Layout, arrivals: &mut [Arrival]) {
+    let (routes, tenants) = (layout.routes.len(), pick(rng, &[2, 5, 100]));
+    let mut turns = (0..routes).cycle();
+    for arrival in arrivals {
+        arrival.tenant = if rng.f64() < 0.6 { 0 } else { rng.usize(..tenants) };
+        arrival.route = match arrival.key {
+            // In turn, so that no route is quiet on a busy queue.
+            None => turns.next(),
+            Some(_) if layout.unrouted.is_some() && rng.u8(..10) == 0 => None,
+            Some(_) => Some(rng.usize(..routes)),
+        };
+    }
+}
+
+fn spoil_for_features(rng: &mut Rng, settings: &Settings, arrivals: &mut [Arrival]) {
+    if settings.features.has(Feature::CountRejects) && settings.cramped {
+        // Rejects that count are lasting poison, of which `spoil` has already given all that can be told apart.
+        let rejected = arrivals.iter_mut().filter(|arrival| arrival.behaviour == Behaviour::Rejected);
+        rejected.for_each(|arrival| arrival.behaviour = Behaviour::Healthy);
+    }
+    let slow_downs = if settings.features.has(Feature::SlowDown) { 4 } else { 0 };
+    let killers = if settings.has_killers() { rng.usize(1..=2) } else { 0 };
+    for number in 0..slow_downs + killers {
+        let pause = ms(pick(rng, &[10, 700, 6000]));
+        let behaviour = if number < slow_downs { Behaviour::SlowsDownOnce(pause) } else { Behaviour::Kills };
+        arrivals[rng.usize(..arrivals.len())].behaviour = behaviour;
     }
 }

@@ -1,176 +1,168 @@
 //! Plays a plan against a consumer.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use steadfast::Stats;
 use steadfast::testing::TestMessage;
-use steadfast::testing::guarantees::Evidence;
-use steadfast::{Dedup, Downstream, Failure, Message, Monitor, Stats};
 use tokio::time::{Instant, sleep};
 
-use super::plan::{Arrival, Behaviour, LENGTH, Mishap, Plan, Settings, Symptom};
+use super::journal::Run;
+use super::plan::{Arrival, LENGTH, Mishap, Plan};
+use super::world::World;
 use crate::rig::*;
 
-pub struct Run {
-    pub began: Instant,
-    pub evidence: Evidence,
-    pub neighbour: Evidence,
-    /// The consumer's stats at the start of each call.
-    pub samples: Vec<Stats>,
-}
+/// Real time in which virtual time must have moved.
+const SPIN_LIMIT: Duration = secs(5);
+const MOST_PROCESSES: usize = 1000;
 
-struct World {
-    plan: Arc<Plan>,
-    rig: Rig,
-    neighbour: Rig,
-    /// The downstream that outlives the consumer, when it is shared.
-    shared: Option<Downstream>,
-    dedup: Dedup,
-    called: Mutex<HashSet<usize>>,
-    monitor: Mutex<Monitor>,
-    samples: Mutex<Vec<Stats>>,
-}
-
-/// The index of the arrival behind a payload, if it was planned.
-pub fn index_of(payload: &[u8]) -> Option<usize> {
-    std::str::from_utf8(payload).ok()?.parse().ok()
-}
-
-pub fn play(seed: u64, plan: &Arc<Plan>) -> Run {
+pub fn play(seed: u64, plan: &Arc<Plan>, watch: impl FnOnce(&World)) -> Run {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
-        let world = Arc::new(World {
-            plan: Arc::clone(plan),
-            rig: Rig::seeded(plan.settings.mode, seed),
-            neighbour: Rig::seeded(Mode::Queue, seed),
-            shared: plan.settings.neighbour.then(|| downstream(&plan.settings)),
-            dedup: Dedup::header("id"),
-            called: Mutex::default(),
-            monitor: Mutex::default(),
-            samples: Mutex::default(),
-        });
-        let neighbour = world.start_neighbour();
-        let ((), running) = tokio::join!(world.publish(), world.suffer_mishaps());
-        world.heal(running).await;
-        if let Some(running) = neighbour {
-            world.neighbour.finish(running, secs(120)).await;
+        let world = World::new(seed, plan);
+        let ended = tokio::select! {
+            biased;
+            ended = world.live() => ended,
+            () = time_stands_still() => Err("it spins"),
+        };
+        watch(&world);
+        let status = world.monitors.lock().last().unwrap().status();
+        ended.unwrap_or_else(|problem| panic!("{problem} at {:?}: {status:?}", world.rig.began.elapsed()));
+        Run {
+            began: world.rig.began,
+            length: world.rig.began.elapsed(),
+            evidence: world.rig.evidence(),
+            neighbour: world.neighbour.evidence(),
+            journal: std::mem::take(&mut world.journal.lock()),
+            totals: world.monitors.lock().iter().map(|monitor| monitor.status().stats).collect(),
+            wakes: runtime.metrics().worker_park_count(0),
         }
-        let (evidence, neighbour) = (world.rig.evidence(), world.neighbour.evidence());
-        Run { began: world.rig.began, evidence, neighbour, samples: world.samples.lock().clone() }
     })
 }
 
-fn downstream(settings: &Settings) -> Downstream {
-    let downstream = Downstream::new("payments").concurrency(settings.concurrency).timeout(settings.timeout);
-    settings.rate.into_iter().fold(downstream, Downstream::rate)
+/// Virtual time moves only when every task is idle, so only another thread can notice one that never is.
+async fn time_stands_still() {
+    let (_watching, watched) = mpsc::channel::<()>();
+    let (tick, mut ticks) = tokio::sync::mpsc::unbounded_channel();
+    std::thread::spawn(move || {
+        while watched.recv_timeout(SPIN_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) && tick.send(()).is_ok() {}
+    });
+    let mut last_seen = None;
+    while ticks.recv().await.is_some() && last_seen.replace(Instant::now()) != Some(Instant::now()) {}
 }
 
 impl World {
-    fn start(self: &Arc<Self>) -> Running {
-        let settings = &self.plan.settings;
-        let downstream = self.shared.clone().unwrap_or_else(|| downstream(settings));
-        let mut consumer = self.rig.consumer().retry(settings.retry.clone()).downstream(downstream);
-        consumer = consumer.buffer(settings.buffer).grace(settings.grace);
-        if settings.dedup {
-            consumer = consumer.dedup(self.dedup.clone());
+    async fn live(self: &Arc<Self>) -> Result<(), &'static str> {
+        let neighbour = self.plan.settings.neighbour.then(|| self.start_neighbour());
+        if let Some(every) = self.plan.layout.releases_every {
+            let world = Arc::clone(self);
+            tokio::spawn(async move { world.release_keys(every).await });
         }
-        let world = Arc::clone(self);
-        let running = self.rig.start(consumer, move |message| async move { world.handle(message).await });
-        *self.monitor.lock() = running.monitor.clone();
-        running
-    }
-
-    fn start_neighbour(self: &Arc<Self>) -> Option<Running> {
-        let (consumer, world) = (self.neighbour.consumer().downstream(self.shared.clone()?), Arc::clone(self));
-        self.neighbour.trickle(ms(300), LENGTH, 10);
-        Some(self.neighbour.start(consumer, move |message| async move { world.handle(message).await }))
+        let mut running = self.start();
+        let consume = async {
+            for &(at, mishap) in &self.plan.settings.mishaps {
+                running = self.supervise(running, self.rig.until(at)).await?.0;
+                running = self.suffer(running, mishap).await;
+            }
+            self.heal(running).await
+        };
+        let ((), (), drained) = tokio::join!(self.publish(), self.make_changes(), consume);
+        drained?;
+        if let Some(running) = neighbour {
+            self.neighbour.finish(running, secs(120)).await;
+        }
+        Ok(())
     }
 
     async fn publish(&self) {
-        for (index, &Arrival { at, key, padding, id, .. }) in self.plan.arrivals.iter().enumerate() {
+        for (index, &Arrival { at, key, padding, id, route, tenant, .. }) in self.plan.arrivals.iter().enumerate() {
             if self.rig.began.elapsed() < at {
                 self.rig.until(at).await;
             }
             let message =
                 TestMessage { key: key.map(|key| key.to_string().into()), ..TestMessage::new(index.to_string()) };
-            self.rig.publish(message.header("id", id.to_string()).header("padding", vec![0; padding]));
+            let message = message.header("id", id.to_string()).header("padding", vec![0; padding]);
+            let route = route.map(|route| route.to_string()).unwrap_or_default();
+            self.rig.publish(message.header("route", route).header("tenant", tenant.to_string()));
         }
     }
 
-    async fn suffer_mishaps(self: &Arc<Self>) -> Running {
-        let mut running = self.start();
-        for &(at, mishap) in &self.plan.settings.mishaps {
-            self.rig.until(at).await;
-            match mishap {
-                Mishap::Rebalance => self.rig.broker.rebalance(),
-                Mishap::Disconnect => self.rig.broker.disconnect(),
-                Mishap::Stop { down_for } => {
-                    let asked = Instant::now();
-                    running.stop().await.unwrap();
-                    assert!(asked.elapsed() <= self.plan.settings.grace + ms(5), "the stop passed its deadline");
-                    sleep(down_for + ms(1)).await;
-                    running = self.start();
-                }
-                Mishap::Crash { down_for } => {
-                    running.crash().await;
-                    sleep(down_for).await;
-                    running = self.start();
-                }
+    /// Restarts the consumer whenever a message kills it, until `wait` ends.
+    async fn supervise<T>(
+        self: &Arc<Self>,
+        mut running: Running,
+        wait: impl Future<Output = T>,
+    ) -> Result<(Running, T), &'static str> {
+        let mut wait = std::pin::pin!(wait);
+        while self.monitors.lock().len() < MOST_PROCESSES {
+            let died = Arc::clone(&self.process.lock().died);
+            tokio::select! {
+                biased;
+                () = died.notified() => running = self.suffer(running, Mishap::Crash { down_for: ms(100) }).await,
+                ended = &mut wait => return Ok((running, ended)),
+            }
+        }
+        Err("it never stopped dying")
+    }
+
+    async fn suffer(self: &Arc<Self>, running: Running, mishap: Mishap) -> Running {
+        let is_graceful = matches!(mishap, Mishap::Rebalance | Mishap::Stop { .. });
+        self.journal.lock().handovers.push((Instant::now(), is_graceful));
+        match mishap {
+            Mishap::Rebalance => self.rig.broker.rebalance(),
+            Mishap::Disconnect => self.rig.broker.disconnect(),
+            Mishap::Stop { down_for } => {
+                let asked = Instant::now();
+                running.stop().await.unwrap();
+                assert!(asked.elapsed() <= self.plan.settings.grace + ms(5), "the stop passed its deadline");
+                sleep(down_for + ms(1)).await;
+                return self.start();
+            }
+            Mishap::Crash { down_for } => {
+                running.crash().await;
+                sleep(down_for).await;
+                return self.start();
             }
         }
         running
     }
 
-    /// Poison is known only by contrast, so a healthy message comes now and then until all has drained.
-    async fn heal(&self, running: Running) {
-        let outages = self.plan.settings.outages.iter();
-        self.rig.until(outages.map(|(span, _)| span.end).fold(LENGTH, Ord::max)).await;
+    /// Poison is known only by contrast, so each route gets a healthy message now and then until all has drained.
+    async fn heal(self: &Arc<Self>, mut running: Running) -> Result<(), &'static str> {
+        let Plan { settings, layout, arrivals } = &*self.plan;
+        let ends = settings.outages.iter().map(|(span, _)| span.end).chain(layout.changes.iter().map(|&(at, _)| at));
+        let end = ends.chain(arrivals.last().map(|last| last.at + ms(1))).fold(LENGTH, Ord::max);
+        running = self.supervise(running, self.rig.until(end)).await?.0;
         // Poison in one lane is worked through a message at a time, so the limit is on the wait for the next.
-        let mut progress = (0, 0);
+        let (mut progress, mut drained) = ((0, 0), false);
         for round in 0.. {
-            if self.rig.drains_within(secs(20)).await {
-                break;
-            }
-            let dead = self.rig.broker.dead_letters().len();
+            (running, drained) = self.supervise(running, self.rig.drains_within(secs(20))).await?;
+            let dead = self.rig.broker.dead_letters().len() + running.stats().degraded as usize;
             if dead > progress.1 {
                 progress = (round, dead);
             }
-            if round == progress.0 + 100 {
-                let calls = self.rig.history.calls();
-                let last = calls.iter().rev().take(12).rev().map(|call| {
-                    let behaviour =
-                        index_of(&call.message.payload).map(|index| (index, self.plan.arrivals[index].behaviour));
-                    (call.started - self.rig.began, behaviour, call.attempt)
-                });
-                panic!("it never drained: {:?}\nlast calls: {:?}", running.monitor.status(), Vec::from_iter(last));
+            if drained || round == progress.0 + 100 || round == 2000 {
+                break;
             }
-            self.rig.publish(TestMessage::new(format!("witness {round}")));
+            for route in 0..layout.routes.len() {
+                self.rig
+                    .publish(TestMessage::new(format!("witness {round} {route}")).header("route", route.to_string()));
+            }
+        }
+        if !drained {
+            return Err("it never drained");
         }
         sleep(ms(1)).await;
-        let Stats { running, waiting, buffered, buffered_bytes, parked, .. } = running.stop().await.unwrap();
-        assert_eq!([running, waiting, buffered, buffered_bytes, parked], [0; 5], "something leaked");
-    }
-
-    async fn handle(&self, message: Message) -> Handled {
-        self.samples.lock().push(self.monitor.lock().status().stats);
-        let index = index_of(message.payload());
-        let first = index.is_some_and(|index| self.called.lock().insert(index));
-        let arrival = index.map(|index| &self.plan.arrivals[index]);
-        let now = self.rig.began.elapsed();
-        let outage = self.plan.settings.outages.iter().find(|(span, _)| span.contains(&now));
-        if let Some(arrival) = arrival.filter(|arrival| !arrival.latency.is_zero()) {
-            sleep(arrival.latency).await;
+        // Read before the stop, which forgets all that is at rest.
+        let status = running.monitor.status();
+        let Stats { running: calls, waiting, buffered, buffered_bytes, parked, set_aside, held_keys, .. } =
+            status.stats;
+        let of_routes = status.routes.iter().map(|route| route.running + route.set_aside).sum();
+        if [calls, waiting, buffered, buffered_bytes, parked, set_aside, held_keys, of_routes] != [0; 8] {
+            return Err("something leaked");
         }
-        match (outage.map(|(_, symptom)| symptom), arrival.map(|arrival| arrival.behaviour)) {
-            (Some(Symptom::Unavailable), _) | (None, Some(Behaviour::ClaimsAnOutage)) => unavailable(),
-            (Some(Symptom::Errors), _) | (None, Some(Behaviour::Errs)) => error(),
-            (Some(Symptom::Hanging), _) | (None, Some(Behaviour::Hangs)) => std::future::pending().await,
-            (None, Some(Behaviour::Panics)) => panic_quietly(),
-            (None, Some(Behaviour::Rejected)) => Err(Failure::reject("no")),
-            (None, Some(Behaviour::FailsOnce)) if first => error(),
-            (None, Some(Behaviour::DefersOnce(delay))) if first => Err(Failure::retry_after(delay)),
-            (None, _) => Ok(()),
-        }
+        running.stop().await.unwrap();
+        let holds_slots = self.process.lock().downstreams.iter().any(|downstream| downstream.status().running > 0);
+        if holds_slots && !settings.neighbour { Err("a downstream's slot leaked") } else { Ok(()) }
     }
 }
