@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use steadfast::adapter::{Cause, Epoch, Event, Id, Reason, Receipt, RetryState};
+use steadfast::adapter::{Attempts, Epoch, Event, Id, Letter, Reason, Receipt, RetryState};
 
 use super::entry::{Entry, Location};
 use super::ledger::Ledger;
@@ -222,16 +222,22 @@ impl Partition {
         output.spares.keep(record);
     }
 
-    pub(super) fn put(&mut self, record: Arc<KafkaRecord>, state: RetryState, receipt: Receipt, output: &mut Output) {
+    pub(super) fn put(
+        &mut self,
+        record: Arc<KafkaRecord>,
+        state: RetryState,
+        receipt: Option<Receipt>,
+        output: &mut Output,
+    ) {
         if let Some(log) = self.log.as_mut().filter(|log| self.mode != Mode::InPlace || log.has(&record)) {
-            log.put(record, state, Some(receipt), output);
+            log.put(record, state, receipt, output);
         }
     }
 
-    pub(super) fn dead_letter(&mut self, id: Id, record: Arc<KafkaRecord>, cause: Cause, output: &mut Output) {
+    pub(super) fn dead_letter(&mut self, id: Id, record: Arc<KafkaRecord>, letter: Letter, output: &mut Output) {
         self.dead_letters += 1;
-        let (is_killer, offset) = (cause.reason == Reason::Crash, record.content.offset);
-        let write = Write { record, purpose: Purpose::DeadLetter { id, cause } };
+        let (is_killer, offset) = (letter.cause.reason == Reason::Crash, record.content.offset);
+        let write = Write { record, purpose: Purpose::DeadLetter { id, letter } };
         match self.log.as_mut().filter(|_| is_killer && self.mode != Mode::InPlace) {
             Some(log) => {
                 log.put_missing(self.ledger.open_below(offset), output);
@@ -268,9 +274,14 @@ impl Partition {
                 log.confirm_tombstone(&record, Location { log_partition: address.log_partition, offset }, output);
                 self.ledger.lift_barrier(barrier);
             }
-            (Purpose::DeadLetter { id, .. }, _) => {
+            (Purpose::DeadLetter { id, letter }, _) => {
                 self.dead_letters -= 1;
-                self.finish(record, output);
+                if letter.holds_key {
+                    // The engine stores the hold too, unless its grace has run out meanwhile.
+                    self.put(record, RetryState { attempts: Attempts::holding_key(), due: 0 }, None, output);
+                } else {
+                    self.finish(record, output);
+                }
                 output.events.push(Event::Stored(id));
             }
             (_, None) => {}

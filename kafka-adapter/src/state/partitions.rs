@@ -104,10 +104,10 @@ impl Partitions {
         match command {
             Command::Ack(record) => find(owned, record.epoch)?.finish(record, output),
             Command::Checkpoint(receipt, record, waiting) => {
-                find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), receipt, output);
+                find(owned, record.epoch)?.put(record, RetryState::new(waiting, now), Some(receipt), output);
             }
             Command::DeadLetter(id, record, letter) => {
-                find(owned, record.epoch)?.dead_letter(id, record, letter.cause, output)
+                find(owned, record.epoch)?.dead_letter(id, record, letter, output)
             }
             Command::Parked(record) => find(owned, record.epoch)?.parked(record, output),
             Command::Load(id, epoch, ticket) => {
