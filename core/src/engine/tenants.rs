@@ -30,11 +30,18 @@ pub(super) struct Tenant {
     paid_until: Time,
     /// It is in the ring, or waits for its rate.
     is_queued: bool,
+    last_was_retry: bool,
     pub backlog: Backlog,
     pub shelf: Shelf,
 }
 
 impl Tenant {
+    /// Within limits of its own, its retries would never reach their half of the route's slots, and so always go first.
+    fn pick(&self, pick: Pick, limits: TenantLimits) -> Pick {
+        let is_limited = limits.concurrency.is_some() || limits.rate.is_some();
+        if pick == Pick::Retry && is_limited && self.last_was_retry { Pick::Fresh } else { pick }
+    }
+
     pub fn fresh(&self) -> usize {
         self.ready.fresh()
     }
@@ -106,7 +113,7 @@ impl Turns {
             if tenant.ready.len() == 0 || self.limits.concurrency.is_some_and(|most| tenant.running >= most) {
                 tenant.is_queued = false;
             } else if tenant.paid_until <= now + RATE_SLACK {
-                return tenant.ready.peek(pick);
+                return tenant.ready.peek(tenant.pick(pick, self.limits));
             } else {
                 self.throttled.push(Reverse((tenant.paid_until - RATE_SLACK, id)));
             }
@@ -117,7 +124,8 @@ impl Turns {
 
     pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         let tenant = self.tenants.get_mut(self.ring.front()?)?;
-        let (id, retry) = tenant.ready.pop(pick)?;
+        let (id, retry) = tenant.ready.pop(tenant.pick(pick, self.limits))?;
+        tenant.last_was_retry = retry;
         self.ring.rotate_left(1);
         tenant.backlog.count_start();
         self.len -= 1;
