@@ -113,8 +113,17 @@ impl<T: Clone> Engine<T> {
         let is_quiet = self.suspects.trial.is_none() && self.stats.running == 0;
         let Some(position) = self.next_suspect(gates).filter(|_| is_quiet) else { return };
         let id = self.suspects.ready[position];
+        if self.is_past_its_age(now, id) {
+            self.suspects.ready.remove(position);
+            self.has_unseen_work = true;
+            return self.expire(now, id, None);
+        }
         let route = &mut self.routes[self.slots[id].route];
         let gate = &mut *gates[route.rules.gate];
+        if let Some(at) = route.line.turns().map(|turns| turns.allows_at(self.slots[id].tenant)).filter(|&at| at > now)
+        {
+            return route.wake_by(at);
+        }
         if gate.share(route.rules.member) > 0 && gate.pass_rate(now) {
             gate.leave_line(route.rules.member);
             route.line.turns().into_iter().for_each(|turns| turns.count_start(now, self.slots[id].tenant));

@@ -134,6 +134,11 @@ impl Turns {
         Some((id, retry))
     }
 
+    /// When its rate allows its next call.
+    pub fn allows_at(&mut self, id: TenantId) -> Time {
+        self.tenant(id).paid_until - RATE_SLACK
+    }
+
     pub fn count_start(&mut self, now: Time, id: TenantId) {
         let tenant = self.tenants.entry(id).or_default();
         tenant.running += 1;
