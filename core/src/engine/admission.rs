@@ -143,7 +143,9 @@ impl<T: Clone> Engine<T> {
 
     fn needs_mark(&self, id: Id) -> bool {
         let slot = &self.slots[id];
-        (self.suspects.marks_calls() || slot.attempts.is_watched())
+        // The attempts that lead up to a fallback may outlast the probation, so its crashes would never be in a row.
+        let is_last_resort = slot.cause.is_some() && self.suspects.follows_a_crash();
+        (self.suspects.marks_calls() || slot.attempts.is_watched() || is_last_resort)
             && matches!(self.routes[slot.route].rules.role, Role::Main | Role::Fallback { .. })
     }
 

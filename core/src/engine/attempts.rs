@@ -12,6 +12,8 @@ const HOLDS_KEY: u8 = 2;
 const RELEASED: u8 = 4;
 /// Batches that it joins fail as a whole.
 const RUNS_ALONE: u8 = 8;
+/// Its deaths were in a fallback.
+const DIED_IN_FALLBACK: u8 = 16;
 
 /// A message's failures, and who is to blame for them. Adapters store it as the text that it displays as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +71,7 @@ impl Attempts {
     /// For a message whose call is known not to have killed the process.
     #[must_use]
     pub fn acquitted(self) -> Self {
-        Self { deaths: 0, watched: false, ..self }
+        Self { deaths: 0, watched: false, flags: self.flags & !DIED_IN_FALLBACK, ..self }
     }
 
     /// For a dead letter that [holds its key](crate::adapter::Letter::holds_key), once it is stored.
@@ -130,12 +132,20 @@ impl Attempts {
     }
 
     /// The record as it will stand if the process dies during the next call.
-    pub(super) fn if_fatal(self) -> Self {
-        Self { deaths: self.deaths.saturating_add(1), ..self }
+    pub(super) fn if_fatal(self, in_fallback: bool) -> Self {
+        let earlier = if self.is_suspect_in(in_fallback) { self.deaths } else { 0 };
+        let flags = if in_fallback { self.flags | DIED_IN_FALLBACK } else { self.flags & !DIED_IN_FALLBACK };
+        Self { deaths: earlier.saturating_add(1), flags, ..self }
     }
 
+    /// Whether its deaths were in this kind of call: a fallback's, or its own route's.
+    pub(super) fn is_suspect_in(&self, fallback: bool) -> bool {
+        self.is_suspect() && fallback == (self.flags & DIED_IN_FALLBACK != 0)
+    }
+
+    /// Deaths in a fallback stand, since the calls that lead up to that one are survived each time.
     pub(super) fn survive(&mut self) {
-        *self = self.acquitted();
+        *self = if self.is_suspect_in(true) { Self { watched: false, ..*self } } else { self.acquitted() };
     }
 
     pub(super) fn last_failure(&self) -> Option<Time> {

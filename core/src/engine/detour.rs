@@ -39,10 +39,6 @@ impl<T: Clone> Engine<T> {
         std::iter::successors(next(route), move |&stop| next(stop)).map(|stop| (stop, self.routes[stop].rules.role))
     }
 
-    pub(super) fn has_fallback_after(&self, route: RouteId) -> bool {
-        self.stops_after(route).any(|(_, role)| role != Role::Hook)
-    }
-
     /// Moves a message to the next stop that takes it.
     pub(super) fn pass_on(&mut self, now: Time, id: Id) {
         let slot = &self.slots[id];
@@ -68,7 +64,7 @@ impl<T: Clone> Engine<T> {
     fn visit(&mut self, now: Time, id: Id, stop: RouteId) {
         let slot = &mut self.slots[id];
         (slot.route, slot.batch_limit, slot.due) = (stop, u32::MAX, now);
-        if slot.attempts.is_suspect() && self.routes[stop].rules.role != Role::Hook {
+        if slot.attempts.is_suspect_in(true) && self.routes[stop].rules.role != Role::Hook {
             self.suspect(now, id);
         } else {
             self.line_up(id, false);

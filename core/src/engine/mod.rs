@@ -288,7 +288,7 @@ impl<T: Clone> Engine<T> {
         let slot = &self.slots[id];
         if slot.attempts.holds_key() {
             self.hold(id);
-        } else if slot.attempts.is_suspect() {
+        } else if slot.attempts.is_suspect_in(false) {
             self.suspect(now, id);
         } else if self.is_past_its_age(now, id) {
             self.expire(now, id, None);

@@ -133,13 +133,9 @@ impl<T: Clone> Engine<T> {
 
     fn settle_unfinished(&mut self, now: Time, gate: &Gate, id: Id, outcome: Outcome, previous: Verdict, ended: Ended) {
         let (route_id, is_detour) = (self.slots[id].route, self.slots[id].route != self.slots[id].home);
-        // A fallback that kills the process is found only if the deaths that it causes add up.
-        let is_last = is_detour || self.attempt(id) == self.routes[route_id].max_attempts;
-        let keeps_deaths =
-            is_last && (self.has_fallback_after(route_id) || self.routes[route_id].rules.role == Role::Hook);
         let is_untried = matches!(outcome, Outcome::Deferred(_)) && self.suspects.may_meet_stale_claim(now);
         let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
-        if !keeps_deaths && !is_untried {
+        if !is_untried {
             slot.attempts.survive();
         }
         if route.rules.retry.max_age.is_some() {
@@ -180,7 +176,7 @@ impl<T: Clone> Engine<T> {
             }
             Outcome::Refused { reason, error } if !gate.counts_rejects() => {
                 // The dead letter may take long to store, and until then each crash would count against it.
-                slot.attempts.survive();
+                slot.attempts = slot.attempts.acquitted();
                 self.unmark(id, ended.mark);
                 self.give_up(now, id, Cause { reason, attempts: self.attempt(id), error });
             }

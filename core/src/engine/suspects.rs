@@ -61,6 +61,10 @@ impl Suspects {
         now < self.stale_claims_end
     }
 
+    pub fn follows_a_crash(&self) -> bool {
+        self.stale_claims_end != Time(0)
+    }
+
     pub fn marks_calls(&self) -> bool {
         self.marks_calls || self.trial.is_some()
     }
@@ -134,7 +138,11 @@ impl<T: Clone> Engine<T> {
     }
 
     pub(super) fn mark(&mut self, id: Id) {
-        self.checkpoint(id, Waiting { attempts: self.slots[id].attempts.if_fatal(), delay: Duration::ZERO });
+        let slot = &self.slots[id];
+        self.checkpoint(
+            id,
+            Waiting { attempts: slot.attempts.if_fatal(slot.route != slot.home), delay: Duration::ZERO },
+        );
     }
 
     /// Stores the message without its mark, where nothing else will.
