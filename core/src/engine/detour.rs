@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::ready::Pick;
 use super::route::Role;
 use super::slot::{Stage, Tenure};
-use super::{Engine, Gates, Id, Notice, RouteId};
+use super::{Engine, Gates, Id, Notice, RouteId, flow};
 use crate::BreakerState;
 use crate::adapter::{Cause, Command, Letter, Reason};
 use crate::downstream::Gate;
@@ -80,8 +80,11 @@ impl<T: Clone> Engine<T> {
         };
         let Some(stop) = stand_ins.map(|(stop, _)| stop).find(is_up) else { return false };
         let room = if gate(stop).circuit.state() == BreakerState::Closed { self.routes[stop].width * 2 } else { 1 };
+        // An untried message stays for the probe that is about to start, or only those that a fallback failed would probe.
+        let keeps_one = flow::is_looking(now, &gate(route).circuit);
         while self.routes[stop].line.len() < room
             && let route = &mut self.routes[route]
+            && !(keeps_one && (route.line.len(), route.line.fresh()) == (1, 1))
             && route.line.peek(now, Pick::Retry).is_some()
             && let Some((id, _)) = route.line.pop(Pick::Retry)
         {

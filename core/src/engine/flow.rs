@@ -91,6 +91,10 @@ impl<T: Clone> Engine<T> {
     }
 }
 
+pub(super) fn is_looking(now: Time, circuit: &Circuit) -> bool {
+    look_ahead(circuit).is_some_and(|start| start <= now)
+}
+
 /// While the breaker is open: when to start looking for the next probe.
 pub(super) fn look_ahead(circuit: &Circuit) -> Option<Time> {
     circuit.next_probe().map(|(due, wait)| due - LOOK_FOR.min(wait / 2))

@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::slot::{Slot, Stage};
 use super::{Engine, Gates, Id, RouteId, flow};
 use crate::adapter::WaitsIn;
-use crate::downstream::Gate;
 use crate::time::Time;
 
 /// The least time after which a call may count as stuck.
@@ -13,13 +12,21 @@ const STUCK_AFTER: Duration = Duration::from_secs(2);
 
 impl<T: Clone> Engine<T> {
     /// Puts away retries that fill the buffer until the next probe, to make room for a message that never failed.
-    pub(super) fn make_room_to_look_further(&mut self, now: Time, gate: &Gate, route: RouteId) {
-        let Some((probe, _)) = gate.circuit.next_probe() else { return };
-        let looking = flow::look_ahead(&gate.circuit).is_some_and(|start| start <= now);
-        if !looking || !self.is_full() || self.routes[route].line.fresh() > 0 {
+    /// That may be another route's.
+    pub(super) fn make_room_to_look_further(&mut self, now: Time, gates: &Gates<'_>, route: RouteId) {
+        let circuit = |route: RouteId| &gates[self.routes[route].rules.gate].circuit;
+        let Some((probe, _)) = circuit(route).next_probe().filter(|_| self.is_full()) else { return };
+        let is_looking = |id: RouteId| flow::is_looking(now, circuit(id)) && self.routes[id].line.fresh() == 0;
+        if self.routes[route].line.fresh() > 0 || !(0..self.main_routes).any(is_looking) {
             return;
         }
-        for id in self.routes[route].line.extract(|_, _| true) {
+        let route = &mut self.routes[route];
+        let mut retries = route.line.extract(|_, _| true);
+        if self.rules.waits_in != WaitsIn::Engine {
+            route.counts.set_aside -= route.postponed.waiting();
+            retries.extend(route.postponed.extract(|_| true));
+        }
+        for id in retries {
             if self.rules.waits_in != WaitsIn::Engine {
                 self.slots[id].due = probe;
                 self.wait(now, id);

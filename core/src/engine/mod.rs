@@ -203,7 +203,7 @@ impl<T: Clone> Engine<T> {
                 if was == BreakerState::Closed {
                     self.store_refunds(now, gates[gate], id);
                 }
-                self.make_room_to_look_further(now, gates[gate], id);
+                self.make_room_to_look_further(now, gates, id);
                 self.divert(now, gates, id)
             }
             _ => {
