@@ -114,7 +114,10 @@ impl<T: Clone> Engine<T> {
             .iter()
             .fold(self.settle_last_verdict(gate, first), |votes, &id| self.settle_last_verdict(gate, id) || votes);
         // The halves of a batch of a few bad messages must not add up to a run of failures.
-        let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures()));
+        // With a `max_age` they may expire before they get to vote, so the whole batch does.
+        let may_expire =
+            self.routes[route_id].rules.retry.max_age.is_some() && self.slots[first].batch_limit == u32::MAX;
+        let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures() || may_expire));
         let mark = if self.needs_mark(first) { Mark::Pending } else { Mark::None };
         // An adaptive timeout must not be what dead-letters a message that is only slow.
         let is_last = self.attempt(first) == self.routes[self.slots[first].home].max_attempts;

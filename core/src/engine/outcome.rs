@@ -71,10 +71,26 @@ impl<T: Clone> Engine<T> {
             let signal = signals.fold(self.signal(gate, id, &outcome), weightier);
             let previous = self.verdict(gate, id);
             let ended = Ended { call, at: gate.finish(now, member, call, signal), size, mark };
-            self.settle(now, gate, id, outcome, previous, ended);
+            let is_in_doubt = size > 1 && signal.is_failure();
+            self.settle(now, gate, id, self.split_if(is_in_doubt, id, outcome), previous, ended);
             for (id, outcome) in results.by_ref().take(size as usize - 1) {
-                self.settle(now, gate, id, outcome, self.verdict(gate, id), ended);
+                self.settle(now, gate, id, self.split_if(is_in_doubt, id, outcome), self.verdict(gate, id), ended);
             }
+        }
+    }
+
+    /// A batch has one vote at most, so one in which nothing succeeded is halved even if each message has an error of
+    /// its own. Otherwise they would spend their attempts in an outage that never shows.
+    fn split_if(&self, is_in_doubt: bool, id: Id, outcome: Outcome) -> Outcome {
+        let is_untried = || {
+            let slot = &self.slots[id];
+            slot.route == slot.home && slot.attempts.last_failure().is_none()
+        };
+        match outcome {
+            Outcome::Failed { error, unavailable: false, .. } if is_in_doubt && is_untried() => {
+                Outcome::Split { error, refused: false, unavailable: false }
+            }
+            outcome => outcome,
         }
     }
 
