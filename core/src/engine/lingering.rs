@@ -27,8 +27,9 @@ impl<T: Clone> Engine<T> {
             retries.extend(route.postponed.extract(|_| true));
         }
         for id in retries {
+            // One that came back runnable before the probe could be put away again at once, without end.
+            self.slots[id].due = probe;
             if self.rules.waits_in != WaitsIn::Engine {
-                self.slots[id].due = probe;
                 self.wait(now, id);
             } else if !self.park(id) {
                 self.line_up(id, true);
