@@ -127,6 +127,11 @@ impl World {
         running
     }
 
+    fn rescued_poison(&self) -> usize {
+        let calls = self.rig.history.calls();
+        calls.iter().filter(|call| call.succeeded && self.plan.behaviour(&call.message.payload).is_poison()).count()
+    }
+
     /// Poison is known only by contrast, so each route gets a healthy message now and then until all has drained.
     async fn heal(self: &Arc<Self>, mut running: Running) -> Result<(), &'static str> {
         let Plan { settings, layout, arrivals } = &*self.plan;
@@ -136,12 +141,14 @@ impl World {
         // Poison in one lane is worked through a message at a time, so the limit is on the wait for the next.
         let (mut progress, mut drained) = ((0, 0), false);
         for round in 0.. {
-            (running, drained) = self.supervise(running, self.rig.drains_within(secs(20))).await?;
-            let dead = self.rig.broker.dead_letters().len() + running.stats().degraded as usize;
+            // Uneven, or it could always meet a cycle of retries at the same point.
+            let gap = secs(15) + ms(round * 1370 % 10_000);
+            (running, drained) = self.supervise(running, self.rig.drains_within(gap)).await?;
+            let dead = self.rig.broker.dead_letters().len() + self.rescued_poison();
             if dead > progress.1 {
                 progress = (round, dead);
             }
-            if drained || round == progress.0 + 100 || round == 2000 {
+            if drained || round == progress.0 + 100 {
                 break;
             }
             for route in 0..layout.routes.len() {

@@ -54,8 +54,9 @@ fn dead_letters_go_where_they_belong(plan: &Plan, run: &Run) {
         assert!(reason != Reason::Unrouted, "{name} had a route");
         assert!(reason != Reason::Expired || route.max_age.is_some(), "{name} expired with no max_age");
         let has_a_rescuer = route.fallbacks.iter().any(|fallback| fallback.temper == Temper::Works);
-        // A message can expire behind a dedup claim, which then keeps its fallbacks from being called too.
-        let may_be_claimed = plan.settings.dedup && reason == Reason::Expired;
+        // A message passes over its fallbacks while its id is claimed: by a duplicate, or by the call that it expired behind.
+        let has_twin = plan.arrivals.iter().filter(|other| other.id == sent.id).count() > 1;
+        let may_be_claimed = plan.settings.dedup && (has_twin || reason == Reason::Expired);
         assert!(
             !has_a_rescuer || !is_for_a_fallback(reason) || may_be_claimed,
             "{name} never reached the fallback that works"

@@ -36,7 +36,9 @@ pub fn check(plan: &Plan, run: &Run) -> Result<(), Violation> {
         other_routes_outrun_the_outage(plan, run);
     }
     let work = run.evidence.published.len() + run.evidence.calls.len() + run.neighbour.calls.len();
-    let most = 4 * work as u64 + 30 * run.length.as_secs();
+    // A wait for a dedup claim is a call that no handler sees.
+    let deferred: u64 = run.totals.iter().map(|stats| stats.deferred).sum();
+    let most = 4 * (work as u64 + deferred) + 30 * run.length.as_secs();
     assert!(run.wakes <= most, "it woke {} times in {:?}, over {most}", run.wakes, run.length);
     Ok(())
 }
