@@ -16,8 +16,8 @@ use crate::time::Time;
 /// With more tenants than this, an idle one is forgotten at once, and its next call does not wait for its rate.
 const MOST_REMEMBERED: usize = 100_000;
 
-/// Timers wake late, so without this much slack a high rate is never reached.
-const RATE_SLACK: Duration = Duration::from_millis(20);
+/// Timers wake late, so a high rate is reached only if the calls of this many seconds may start together.
+const RATE_SLACK: f64 = 0.02;
 
 /// A hash of a tenant's name.
 pub(crate) type TenantId = u64;
@@ -36,6 +36,12 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
+    /// When its rate allows its next call.
+    fn allows_at(&self, limits: TenantLimits) -> Time {
+        let slack = limits.rate.map_or(0.0, |per_second| (per_second * RATE_SLACK).floor() / per_second);
+        self.paid_until - Duration::from_secs_f64(slack)
+    }
+
     /// Within limits of its own, its retries would never reach their half of the route's slots, and so always go first.
     fn pick(&self, pick: Pick, limits: TenantLimits) -> Pick {
         let is_limited = limits.concurrency.is_some() || limits.rate.is_some();
@@ -112,10 +118,10 @@ impl Turns {
             let tenant = self.tenants.entry(id).or_default();
             if tenant.ready.len() == 0 || self.limits.concurrency.is_some_and(|most| tenant.running >= most) {
                 tenant.is_queued = false;
-            } else if tenant.paid_until <= now + RATE_SLACK {
+            } else if tenant.allows_at(self.limits) <= now {
                 return tenant.ready.peek(tenant.pick(pick, self.limits));
             } else {
-                self.throttled.push(Reverse((tenant.paid_until - RATE_SLACK, id)));
+                self.throttled.push(Reverse((tenant.allows_at(self.limits), id)));
             }
             self.ring.pop_front();
         }
@@ -134,9 +140,8 @@ impl Turns {
         Some((id, retry))
     }
 
-    /// When its rate allows its next call.
-    pub fn allows_at(&mut self, id: TenantId) -> Time {
-        self.tenant(id).paid_until - RATE_SLACK
+    pub fn allows_at(&self, id: TenantId) -> Time {
+        self.tenants.get(&id).map_or(Time(0), |tenant| tenant.allows_at(self.limits))
     }
 
     pub fn count_start(&mut self, now: Time, id: TenantId) {
