@@ -58,7 +58,7 @@ fn the_guarantees_hold_for_every_seed() {
         }));
         outcome.inspect_err(|_| println!("seed {seed} failed with {:?}\n{:?}", plan.settings, plan.layout)).is_err()
     };
-    let failed: Vec<u64> = seeds.filter(fails).take(200).collect();
+    let failed: Vec<u64> = seeds.filter(fails).take(20).collect();
     assert!(
         failed.is_empty(),
         "seeds {failed:?} failed; replay one with: STEADFAST_SIM_SEED={} cargo test -p steadfast --test engine every_seed",

@@ -8,7 +8,7 @@ use steadfast::testing::guarantees::{self, Evidence, Violation};
 
 use crate::simulation::features::Feature;
 use crate::simulation::journal::Run;
-use crate::simulation::plan::{Plan, Settings, Weather};
+use crate::simulation::plan::{LENGTH, Plan, Settings, Weather};
 
 pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violation> {
     let settings = &plan.settings;
@@ -16,6 +16,7 @@ pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violatio
         guarantees::poison_is_contained(&run.neighbour, |_| false)?;
     }
     let route_of = |message: &TestMessage| plan.arrival(&message.payload).map(|(_, sent)| sent.route);
+    let can_tell = outages_can_be_told_from_poison(settings) && !restarts_on_a_quiet_queue(plan, run);
     let meets_outages = |message: &TestMessage| {
         route_of(message).is_none_or(|route| route.is_some_and(|route| plan.layout.routes[route].downstream == 0))
     };
@@ -24,7 +25,7 @@ pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violatio
     let (mut rescued, mut expired) = (HashSet::new(), HashSet::new());
     for (call, visit) in run.calls() {
         let payload = &call.message.payload;
-        let is_excused = meets_outages(&call.message) && !outages_can_be_told_from_poison(settings);
+        let is_excused = meets_outages(&call.message) && !can_tell;
         let is_blamed = visit.cause.is_some_and(|reason| reason != Reason::Expired);
         assert!(
             !is_blamed || is_excused || is_poison(&call.message),
@@ -37,7 +38,7 @@ pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violatio
         .extend(evidence.dead_letters.iter().filter(|it| it.reason == Reason::Expired).map(|it| &it.message.payload));
     let mut judged = evidence.clone();
     judged.published.retain(|message| {
-        let is_excused = meets_outages(message) && !outages_can_be_told_from_poison(settings);
+        let is_excused = meets_outages(message) && !can_tell;
         !is_excused && !rescued.contains(&message.payload) && !expired.contains(&message.payload)
     });
     guarantees::poison_is_contained(&judged, is_poison)?;
@@ -60,6 +61,13 @@ fn outages_can_be_told_from_poison(settings: &Settings) -> bool {
     settings.outages.is_empty() || (evident && attempts_to_spare && !spends_attempts_in_outages(settings))
 }
 
+/// A fallback that takes an outage's messages leaves too few to show it to a process that starts after the traffic ends.
+fn restarts_on_a_quiet_queue(plan: &Plan, run: &Run) -> bool {
+    let diverts = plan.layout.routes.iter().flat_map(|route| &route.fallbacks).any(|fallback| fallback.while_open);
+    let mut starts = run.journal.starts.iter().map(|&at| at - run.began);
+    diverts && !plan.settings.outages_say_so() && starts.any(|at| at > LENGTH && plan.settings.outage_at(at).is_some())
+}
+
 fn the_outage_is_free(plan: &Plan, run: &Run) -> Result<(), Violation> {
     let (settings, layout) = (&plan.settings, &plan.layout);
     let span = &settings.outages[0].0;
@@ -77,6 +85,8 @@ fn the_outage_is_free(plan: &Plan, run: &Run) -> Result<(), Violation> {
     let concurrency = if settings.features.has(Feature::LiveLimits) { 64 } else { settings.concurrency };
     // Until the breaker opens, each of a run of 25 may use all its attempts.
     let before_opening = (2 * concurrency + 25) * settings.attempts as usize;
+    // `unavailable` spends none, so for that second a delay that stays at 10 ms or less repeats freely.
+    let before_opening = before_opening + if settings.features.has(Feature::Schedules) { 200 } else { 0 };
     let probes = (4 + (span.end - span.start).as_secs() as usize / 10) * layout.downstreams[0].probes as usize;
     guarantees::outages_are_free(&evidence, run.began + span.start..run.began + span.end, before_opening + probes)
 }
