@@ -50,6 +50,10 @@ impl Message {
 }
 
 impl<T> Message<T> {
+    pub(crate) fn record(&self) -> &Arc<dyn Record> {
+        &self.record
+    }
+
     /// Takes the decoded body.
     pub fn into_body(self) -> T {
         self.body

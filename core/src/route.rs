@@ -55,7 +55,7 @@ impl Route {
     }
 
     /// Takes the messages that this is true of, such as [`Message::is_tombstone`]. It runs as messages arrive, so it
-    /// must be quick. A message on which it panics is dead-lettered.
+    /// must be quick, and must not use the consumer's [`Control`](crate::Control). A message on which it panics is dead-lettered.
     pub fn when(mut self, condition: impl Fn(&Message) -> bool + Send + 'static) -> Self {
         self.conditions.push(Box::new(condition));
         self

@@ -123,13 +123,18 @@ impl Gate {
         self.concurrency().min(ramp).saturating_sub(self.running)
     }
 
+    /// Whether the downstream has asked that no call start now.
+    pub fn is_paused(&self, now: Time) -> bool {
+        now < self.pace.paused_until
+    }
+
     fn held_until(&self) -> Time {
         self.rate_allows.max(self.pace.paused_until)
     }
 
     /// Whether the rate limit and any slow-down allow one more call, which must then be started.
     pub fn pass_rate(&mut self, now: Time) -> bool {
-        if now < self.pace.paused_until {
+        if self.is_paused(now) {
             return false;
         }
         let passed = self.rate.as_mut().map_or(Ok(()), |rate| rate.take(now));

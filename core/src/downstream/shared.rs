@@ -74,7 +74,7 @@ impl Shared {
     fn visit(self: &Arc<Self>, now: Time) -> Visit<'_> {
         let state = self.state.lock();
         let circuit = &state.gate.circuit;
-        Visit { shared: self, now, before: (circuit.state(), circuit.mode(), circuit.admits()), state }
+        Visit { shared: self, now, before: (circuit.state(), circuit.mode(), circuit.admits()), state, news: None }
     }
 
     /// Keeps a task running for the health check that the breaker wants, and for no other.
@@ -115,6 +115,22 @@ pub(crate) struct Visit<'a> {
     now: Time,
     before: (BreakerState, BreakerMode, Admits),
     state: MutexGuard<'a, State>,
+    /// Dropped after `state`, since a log's subscriber may be slow, or read the downstream's status.
+    news: Option<News<'a>>,
+}
+
+enum News<'a> {
+    Mode(&'a str, BreakerMode),
+    State(&'a str, BreakerState, BreakerState),
+}
+
+impl Drop for News<'_> {
+    fn drop(&mut self) {
+        match *self {
+            Self::Mode(downstream, mode) => tracing::warn!(downstream, ?mode, "the breaker's mode was changed"),
+            Self::State(downstream, from, to) => log::breaker(downstream, from, to),
+        }
+    }
 }
 
 impl Deref for Visit<'_> {
@@ -144,9 +160,9 @@ impl Drop for Visit<'_> {
             state.wake_all();
         }
         if mode != old_mode {
-            tracing::warn!(downstream = shared.name, ?mode, "the breaker's mode was changed");
+            self.news = Some(News::Mode(&shared.name, mode));
         } else if was != is {
-            log::breaker(&shared.name, was, is);
+            self.news = Some(News::State(&shared.name, was, is));
         }
         if let Some(health_check) = &shared.health_check {
             shared.tend_check(health_check, state);

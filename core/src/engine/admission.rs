@@ -25,11 +25,12 @@ impl<T: Clone> Engine<T> {
             }
             return;
         }
-        let trial = matches!(admits, Admits::Canary | Admits::Probe);
+        let trial = self.routes[route_id].next_trial(admits);
         let mut next = self.next_call(now, gate, route_id, trial);
         let (share, mut started) = (next.map_or(0, |_| gate.share(member)), 0);
         while let Some(pick) = next.filter(|_| started < share && gate.pass_rate(now)) {
-            self.start_next(now, gate, route_id, pick);
+            self.routes[route_id].trials += usize::from(trial.is_some());
+            self.start_next(now, gate, route_id, pick, trial.is_some());
             started += 1;
             next = self.next_call(now, gate, route_id, trial);
         }
@@ -42,20 +43,21 @@ impl<T: Clone> Engine<T> {
     }
 
     /// Whether the route has a call to start now, and with which message.
-    fn next_call(&mut self, now: Time, gate: &Gate, route_id: RouteId, trial: bool) -> Option<Pick> {
+    fn next_call(&mut self, now: Time, gate: &Gate, route_id: RouteId, trial: Option<Pick>) -> Option<Pick> {
         loop {
             let route = &mut self.routes[route_id];
             // Retries go first, but take at most half of the slots while fresh work waits.
             let slots = gate.concurrency().min(route.rules.max_calls);
             let retry = if slots == 1 { !route.last_was_retry } else { route.running_retries < slots / 2 };
-            let pick = match (trial, retry) {
-                (true, _) => Pick::Probe,
-                (false, true) => Pick::Retry,
-                (false, false) => Pick::Fresh,
-            };
+            let pick = trial.unwrap_or(if retry { Pick::Retry } else { Pick::Fresh });
+            match (trial, route.line.turns()) {
+                (Some(_), Some(turns)) => turns.aim_trial(pick, route.trials),
+                (None, _) if route.short_waits >= route.most_short_waits => return None,
+                _ => {}
+            }
             let id = route.line.peek(now, pick).filter(|_| route.counts.running < route.rules.max_calls)?;
             if route.rules.retry.max_age.is_none() || !self.is_past_its_age(now, id) {
-                return (trial || self.has_gathered(now, route_id, id)).then_some(pick);
+                return (trial.is_some() || self.has_gathered(now, route_id, id)).then_some(pick);
             }
             self.routes[route_id].line.pop(pick);
             self.expire(now, id, None);
@@ -81,10 +83,10 @@ impl<T: Clone> Engine<T> {
         if is_alone { 1 } else { self.routes[slot.route].batch_size().min(slot.batch_limit as usize) }
     }
 
-    fn start_next(&mut self, now: Time, gate: &mut Gate, route_id: RouteId, pick: Pick) {
+    fn start_next(&mut self, now: Time, gate: &mut Gate, route_id: RouteId, pick: Pick, is_trial: bool) {
         let Some((first, retry)) = self.take_from_line(now, route_id, pick) else { return };
         let mut rest = Vec::new();
-        if self.routes[route_id].rules.batch.is_some() && pick != Pick::Probe {
+        if self.routes[route_id].rules.batch.is_some() && !is_trial {
             let mut limit = self.batch_limit(first);
             while rest.len() + 1 < limit
                 && let Some(id) = self.routes[route_id].line.peek(now, pick)
@@ -114,10 +116,7 @@ impl<T: Clone> Engine<T> {
             .iter()
             .fold(self.settle_last_verdict(gate, first), |votes, &id| self.settle_last_verdict(gate, id) || votes);
         // The halves of a batch of a few bad messages must not add up to a run of failures.
-        // With a `max_age` they may expire before they get to vote, so the whole batch does.
-        let may_expire =
-            self.routes[route_id].rules.retry.max_age.is_some() && self.slots[first].batch_limit == u32::MAX;
-        let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures() || may_expire));
+        let call = gate.start(now, votes && (size == 1 || size >= gate.circuit.failures()));
         let mark = if self.needs_mark(first) { Mark::Pending } else { Mark::None };
         // An adaptive timeout must not be what dead-letters a message that is only slow.
         let is_last = self.attempt(first) == self.routes[self.slots[first].home].max_attempts;

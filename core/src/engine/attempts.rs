@@ -14,6 +14,10 @@ const RELEASED: u8 = 4;
 const RUNS_ALONE: u8 = 8;
 /// Its deaths were in a fallback.
 const DIED_IN_FALLBACK: u8 = 16;
+/// Its last failure was a reject, which awaits its verdict.
+const REJECTED: u8 = 32;
+/// Its last call asked the downstream's other calls to slow down.
+const SLOWED_DOWN: u8 = 64;
 
 /// A message's failures, and who is to blame for them. Adapters store it as the text that it displays as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +97,20 @@ impl Attempts {
 
     pub(super) fn runs_alone(&self) -> bool {
         self.flags & RUNS_ALONE != 0
+    }
+
+    pub(super) fn was_rejected(&self) -> bool {
+        self.flags & REJECTED != 0
+    }
+
+    pub(super) fn has_slowed_down(&self) -> bool {
+        self.flags & SLOWED_DOWN != 0
+    }
+
+    /// Notes how its handler's last call ended.
+    pub(super) fn note_call(&mut self, rejected: bool, slowed_down: bool) {
+        self.flags &= !(REJECTED | SLOWED_DOWN);
+        self.flags |= (REJECTED * u8::from(rejected)) | (SLOWED_DOWN * u8::from(slowed_down));
     }
 
     pub(super) fn first_call(&self) -> Option<Time> {

@@ -44,6 +44,7 @@ impl<T: Clone> Engine<T> {
         let slot = &self.slots[id];
         let reason = slot.cause.as_ref().map(|cause| cause.reason);
         let next = self.stops_after(slot.route).find(|&(_, role)| match (role, reason) {
+            (Role::Fallback { .. }, _) if slot.attempts.was_rejected() => false,
             (Role::Fallback { while_open }, None) => while_open,
             (Role::Fallback { .. }, Some(reason)) => {
                 matches!(reason, Reason::Exhausted | Reason::Timeout | Reason::Panic | Reason::Expired)
@@ -76,31 +77,62 @@ impl<T: Clone> Engine<T> {
         let gate = |stop: RouteId| &gates[self.routes[stop].rules.gate];
         let stand_ins = self.stops_after(route).filter(|&(_, role)| role == Role::Fallback { while_open: true });
         let is_up = |&stop: &RouteId| {
-            gate(stop).circuit.state() == BreakerState::Closed || gate(stop).circuit.admits() != Admits::Nothing
+            let circuit = &gate(stop).circuit;
+            (circuit.state() == BreakerState::Closed || circuit.admits() != Admits::Nothing)
+                && !gate(stop).is_paused(now)
         };
         let Some(stop) = stand_ins.map(|(stop, _)| stop).find(is_up) else { return false };
         let room = if gate(stop).circuit.state() == BreakerState::Closed { self.routes[stop].width * 2 } else { 1 };
         // An untried message stays for the probe that is about to start, or only those that a fallback failed would probe.
         let keeps_one = flow::is_looking(now, &gate(route).circuit);
+        let mut rejected = Vec::new();
         while self.routes[stop].line.len() < room
             && let route = &mut self.routes[route]
             && !(keeps_one && (route.line.len(), route.line.fresh()) == (1, 1))
             && route.line.peek(now, Pick::Retry).is_some()
-            && let Some((id, _)) = route.line.pop(Pick::Retry)
+            && let Some((id, retry)) = route.line.pop(Pick::Retry)
         {
-            route.backlog.count_start();
-            self.visit(now, id, stop);
+            if self.slots[id].attempts.was_rejected() {
+                rejected.push((id, retry));
+            } else {
+                route.backlog.count_start();
+                self.visit(now, id, stop);
+            }
         }
+        rejected.into_iter().for_each(|(id, retry)| self.routes[route].line.push(id, retry, self.slots[id].tenant));
         true
     }
 
-    /// Passes on the messages of a fallback that is down.
+    /// Takes back the messages that still wait for a fallback when their own route has recovered.
+    pub(super) fn end_diversion(&mut self, route: RouteId) {
+        for (stop, _) in self.stops_after(route).collect::<Vec<_>>() {
+            for id in self.routes[stop].line.extract(|id, _| self.slots[id].cause.is_none()) {
+                self.slots[id].go_home();
+                self.line_up(id, self.slots[id].attempts.last_failure().is_some());
+            }
+        }
+    }
+
+    /// A fallback or hook that is slow is part of its route's backlog.
+    pub(super) fn count_detoured(&mut self) {
+        for route in 0..self.routes.len() {
+            self.routes[route].detoured = self.stops_after(route).map(|(stop, _)| self.routes[stop].line.len()).sum();
+        }
+    }
+
+    /// Passes on the messages of a fallback that is down. One that has asked for a pause keeps those with nowhere
+    /// better to go.
     pub(super) fn bypass(&mut self, now: Time, gate: &mut Gate, fallback: RouteId) {
-        if gate.circuit.state() != BreakerState::Open {
+        let is_down = gate.circuit.state() == BreakerState::Open;
+        if !is_down && !gate.is_paused(now) {
             return;
         }
-        gate.leave_line(self.routes[fallback].rules.member);
-        self.routes[fallback].line.extract(|_, _| true).into_iter().for_each(|id| self.pass_on(now, id));
+        let route = &mut self.routes[fallback];
+        let passed = route.line.extract(|id, _| is_down || self.slots[id].cause.is_none());
+        if route.line.len() == 0 {
+            gate.leave_line(route.rules.member);
+        }
+        passed.into_iter().for_each(|id| self.pass_on(now, id));
     }
 
     fn dead_letter(&mut self, id: Id, cause: &Cause) {

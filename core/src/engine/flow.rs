@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::weight::Weight;
-use super::{Engine, Gates, RouteId};
+use super::{Engine, Gates, Role, RouteId};
 use crate::adapter::{Flow, Intake, WaitsIn};
 use crate::policy::breaker::{Admits, Circuit};
 use crate::time::Time;
@@ -29,6 +29,8 @@ impl<T: Clone> Engine<T> {
         }
         let concurrency = self.routes[..self.main_routes].iter().map(|route| route.width).sum();
         let (intake, wanted) = self.wanted(concurrency).map_or((Intake::Looking, looking), |it| (Intake::Open, it));
+        // A broker's prefetch must also have room for the message that each tenant who is behind keeps in hand.
+        let concurrency = concurrency + self.routes.iter().map(|route| route.line.tenants_behind()).sum::<usize>();
         let flow = Flow { intake, messages: wanted.min(room.messages), bytes: room.bytes, concurrency };
         if intake == Intake::Open || flow.has_room() { flow } else { Flow::default() }
     }
@@ -42,8 +44,9 @@ impl<T: Clone> Engine<T> {
         if !main.iter().any(|route| route.wants_more() || (route.is_flowing && !route.backlog.is_behind())) {
             return Some(0);
         }
+        let unrouted = others.iter().filter(|route| route.rules.role == Role::Unrouted);
         let keep_up = main.iter().filter(|route| !route.backlog.is_behind());
-        let ready: usize = keep_up.chain(others).map(|route| route.line.in_pace()).sum();
+        let ready: usize = keep_up.chain(unrouted).map(|route| route.line.in_pace() + route.detoured).sum();
         // A backlog of retries must not keep new messages out.
         let ready = ready.saturating_sub(self.slots.usage().recalled.messages);
         Some(READ_AHEAD.max(concurrency * 2).saturating_sub(ready))

@@ -60,9 +60,12 @@ impl<T: Clone> Engine<T> {
         self.crowding.forget(&ending);
         let slots = &self.slots;
         for route in &mut self.routes {
+            route.short_waits = 0;
             route.line.extract(|id, _| slots.get(id).is_none());
             route.accused.retain(|&id| !ending(slots.epoch(id)));
         }
+        let waits_briefly = slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::Waiting { long: false }));
+        waits_briefly.for_each(|(_, slot)| self.routes[slot.route].short_waits += 1);
         self.holds.retain(|&id| slots.get(id).is_some());
         self.suspects.ready.retain(|&id| slots.get(id).is_some());
         self.timers.retain(|&(_, id)| slots.get(id).is_some());

@@ -57,13 +57,15 @@ impl<T: Clone> Engine<T> {
     }
 
     fn review_route(&mut self, id: RouteId, most: usize, others_want_more: bool) {
-        let route = &mut self.routes[id];
+        let (route, is_shared) = (&mut self.routes[id], self.main_routes > 1);
+        route.most_short_waits =
+            if self.rules.waits_in == WaitsIn::Engine && is_shared { most.max(route.width) } else { usize::MAX };
         let least = route.width.min(ROUTE_KEEPS).max(route.batch_size());
         let in_hand = route.in_hand() - route.shelf.loading;
         route.backlog.review(in_hand, route.shelf.len(), Review { least, most, others_want_more });
         let (surplus, is_flowing) = (route.backlog.surplus(in_hand), route.is_flowing);
         if surplus > 0 {
-            let mut stay = in_hand - surplus;
+            let mut stay = (in_hand - surplus).saturating_sub(route.detoured);
             let surplus = route.line.extract(|id, tenant_is_behind| {
                 !(tenant_is_behind && is_flowing) && is_past(&mut stay) && !self.slots[id].returned
             });

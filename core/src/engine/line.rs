@@ -67,6 +67,13 @@ impl Line {
         matches!(self, Self::Tenants(turns) if turns.behind.contains(&tenant))
     }
 
+    pub fn tenants_behind(&self) -> usize {
+        match self {
+            Self::Single(_) => 0,
+            Self::Tenants(turns) => turns.behind.len(),
+        }
+    }
+
     pub fn remembers_tenants(&self) -> bool {
         matches!(self, Self::Tenants(turns) if !turns.is_empty())
     }

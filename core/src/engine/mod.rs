@@ -163,13 +163,14 @@ impl<T: Clone> Engine<T> {
         while let Some(&(due, id)) = self.timers.first()
             && due <= now
         {
-            self.timers.pop_first();
+            self.stop_timer(due, id);
             self.make_ready(now, id, true, None);
         }
         let turn = ask(self.claim(gates));
         // A detour leads only to later routes, so a message can reach its next stop in the same turn.
         (0..self.routes.len()).for_each(|route| self.serve(now, gates, route, turn));
         self.has_unseen_work = false;
+        self.count_detoured();
         if turn == Turn::Alone {
             self.admit_suspect(now, gates);
         }
@@ -198,7 +199,12 @@ impl<T: Clone> Engine<T> {
         let breaker = gates[gate].circuit.state();
         let was = std::mem::replace(&mut self.routes[id].counts.breaker, breaker);
         self.routes[id].is_flowing = match role {
-            _ if breaker == BreakerState::Closed => true,
+            Role::Main if breaker == BreakerState::Closed => {
+                if was != BreakerState::Closed {
+                    self.end_diversion(id);
+                }
+                true
+            }
             Role::Main => {
                 if was == BreakerState::Closed {
                     self.store_refunds(now, gates[gate], id);
@@ -208,7 +214,7 @@ impl<T: Clone> Engine<T> {
             }
             _ => {
                 self.bypass(now, gates[gate], id);
-                false
+                breaker == BreakerState::Closed
             }
         };
     }
@@ -251,7 +257,7 @@ impl<T: Clone> Engine<T> {
     }
 
     pub fn counts(&self, route: RouteId) -> RouteCounts {
-        self.routes[route].counts
+        RouteCounts { is_paused: !self.routes[route].is_flowing, ..self.routes[route].counts }
     }
 
     /// Says whether any route has tenants.
@@ -277,10 +283,17 @@ impl<T: Clone> Engine<T> {
         let long = due > now + LONG_WAIT;
         self.slots.set_stage(id, Stage::Waiting { long });
         self.timers.insert((due, id));
+        self.routes[self.slots[id].route].short_waits += usize::from(!long);
         self.stall(id);
         if long {
             self.end_recall(id);
         }
+    }
+
+    fn stop_timer(&mut self, due: Time, id: Id) {
+        let slot = &self.slots[id];
+        let was_short = self.timers.remove(&(due, id)) && matches!(slot.stage, Stage::Waiting { long: false });
+        self.routes[slot.route].short_waits -= usize::from(was_short);
     }
 
     /// Takes the head of a lane that is due. `passed` is what it has been set aside for.

@@ -98,7 +98,12 @@ impl<T: Clone> Engine<T> {
     fn signal(&self, gate: &Gate, id: Id, outcome: &Outcome) -> Signal {
         let unavailable = match *outcome {
             Outcome::Succeeded => return Signal::Success,
-            Outcome::Throttled(pause) => return Signal::SlowDown(pause),
+            Outcome::Throttled(pause) => {
+                // A message that always says so must not pause every other, each time that it runs.
+                let slot = &self.slots[id];
+                let is_news = !slot.attempts.has_slowed_down() && self.routes[slot.route].rules.role != Role::Hook;
+                return if is_news { Signal::SlowDown(pause) } else { Signal::Neutral };
+            }
             Outcome::Failed { unavailable, .. } | Outcome::Split { refused: false, unavailable, .. } => unavailable,
             Outcome::Refused { .. } | Outcome::Split { .. } if gate.counts_rejects() => false,
             _ => return Signal::Neutral,
@@ -125,11 +130,12 @@ impl<T: Clone> Engine<T> {
                 self.release(now, id);
             }
             Outcome::Succeeded if route.rules.role != Role::Hook => {
-                route.counts.succeeded += 1;
                 if slot.route != slot.home {
+                    route.counts.degraded += 1;
                     self.stats.degraded += 1;
                 } else {
                     slot.attempts.last_failure().into_iter().for_each(|failed| gate.circuit.confirm(failed));
+                    route.counts.succeeded += 1;
                     self.stats.succeeded += 1;
                 }
                 self.ack(now, id);
@@ -154,8 +160,15 @@ impl<T: Clone> Engine<T> {
         if !is_untried {
             slot.attempts.survive();
         }
-        if route.rules.retry.max_age.is_some() {
-            slot.attempts.count_age_from(ended.call);
+        // A batch that failed whole, or was cut off, says nothing of this message.
+        if !is_detour && !matches!(outcome, Outcome::Split { .. } | Outcome::Cancelled) {
+            if !matches!(outcome, Outcome::Deferred(_)) {
+                let is_rejected = matches!(outcome, Outcome::Refused { .. }) && gate.counts_rejects();
+                slot.attempts.note_call(is_rejected, matches!(outcome, Outcome::Throttled(_)));
+            }
+            if route.rules.retry.max_age.is_some() {
+                slot.attempts.count_age_from(ended.call);
+            }
         }
         match outcome {
             // Another message of its batch was cut off, or may be to blame.
@@ -168,6 +181,14 @@ impl<T: Clone> Engine<T> {
                 }
                 let retry = !is_detour && slot.attempts.last_failure().is_some();
                 self.line_up(id, retry);
+            }
+            // Waiting is no failure, so the message does not lose its last chance by it.
+            Outcome::Deferred(delay) | Outcome::Throttled(delay)
+                if slot.cause.is_some() && route.rules.role != Role::Hook =>
+            {
+                self.stats.deferred += 1;
+                slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
+                self.wait(now, id);
             }
             outcome if is_detour => {
                 if let Outcome::Failed { error, .. } | Outcome::Refused { error, .. } = outcome {

@@ -208,7 +208,7 @@ impl<T: Clone> Engine<T> {
         let Some(ticket) = slot.ticket.filter(|_| self.may_park() && !slot.recalled) else { return false };
         let (is_head, is_aside) = (!matches!(slot.stage, Stage::Blocked), matches!(slot.stage, Stage::Aside));
         if is_head {
-            self.timers.remove(&(slot.due, id));
+            self.stop_timer(slot.due, id);
             self.end_recall(id);
         }
         self.actions.commands.push(Command::Parked(self.slots.park(id, ticket)));

@@ -11,7 +11,7 @@ pub(super) enum Pick {
     /// The other way round.
     Fresh,
     /// The newest message that never failed is the least like those that did. Failing that, retries take turns.
-    Probe,
+    Newest,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Ready {
     fn end(&self, pick: Pick) -> End {
         match (self.unblocked.peek(), self.fresh.front()) {
             _ if pick == Pick::Retry && !self.retries.is_empty() => End::Retry,
-            (_, Some(_)) if pick == Pick::Probe => End::NewestFresh,
+            (_, Some(_)) if pick == Pick::Newest => End::NewestFresh,
             (Some(Reverse(unblocked)), Some(fresh)) if fresh < unblocked => End::OldestFresh,
             (Some(_), _) => End::Unblocked,
             (None, Some(_)) => End::OldestFresh,

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use super::Id;
 use super::line::Line;
-use super::ready::Ready;
+use super::ready::{Pick, Ready};
 use super::shelf::Shelf;
 use super::tenants::{TenantId, Turns};
 use crate::downstream::Member;
 use crate::policy::backlog::Backlog;
+use crate::policy::breaker::Admits;
 use crate::policy::budget::Budget;
 use crate::settings::TenantLimits;
 use crate::time::Time;
@@ -54,7 +55,9 @@ pub(crate) struct RouteRules {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RouteCounts {
     pub breaker: BreakerState,
+    pub is_paused: bool,
     pub succeeded: u64,
+    pub degraded: u64,
     pub failed: u64,
     pub running: usize,
     pub set_aside: usize,
@@ -84,6 +87,13 @@ pub(super) struct Route {
     pub wants_probe: bool,
     /// The breaker wants a canary, and the newest message that was set aside has been drawn for it.
     pub drew_canary: bool,
+    /// How many canaries and probes it has sent since calls last flowed.
+    pub trials: usize,
+    /// Its messages that are in line for its fallbacks and hook.
+    pub detoured: usize,
+    /// Its messages that are due too soon to be parked, and how many stop it from starting more calls.
+    pub short_waits: usize,
+    pub most_short_waits: usize,
     /// When a batch has gathered for long enough, or the budget allows a retry.
     pub wake: Option<Time>,
 }
@@ -107,6 +117,10 @@ impl Route {
             look: (Time(0), 0),
             wants_probe: false,
             drew_canary: false,
+            trials: 0,
+            detoured: 0,
+            short_waits: 0,
+            most_short_waits: usize::MAX,
             wake: None,
             rules,
         }
@@ -118,12 +132,27 @@ impl Route {
 
     /// The runnable messages that are its own backlog, and not that of a tenant's limit.
     pub fn in_hand(&self) -> usize {
-        self.shelf.loading + if self.is_flowing { self.line.in_pace() } else { self.line.len() }
+        self.shelf.loading + self.detoured + if self.is_flowing { self.line.in_pace() } else { self.line.len() }
     }
 
     /// Whether it could use more messages than it has.
     pub fn wants_more(&self) -> bool {
         self.is_flowing && self.in_hand() + self.shelf.waiting() < self.backlog.keep()
+    }
+
+    /// Which message to try, if the breaker wants a canary or a probe. The newest is the least like those that failed,
+    /// but may be bad every time: under key order, the healthy keys may each have an older message in hand already.
+    pub fn next_trial(&mut self, admits: Admits) -> Option<Pick> {
+        match (admits, self.trials % 4) {
+            (Admits::Any, _) => {
+                self.trials = 0;
+                None
+            }
+            (Admits::Nothing, _) => None,
+            (_, 2) => Some(Pick::Fresh),
+            (Admits::Probe, 3) => Some(Pick::Retry),
+            _ => Some(Pick::Newest),
+        }
     }
 
     pub fn wake_by(&mut self, at: Time) {

@@ -86,7 +86,11 @@ impl<T: Clone> Engine<T> {
             let fresh = tenant.fresh() + tenant.shelf.loading;
             return Stock { fresh, all: tenant.in_hand(), keep: tenant.backlog.keep() };
         }
-        Stock { fresh: route.line.fresh() + route.shelf.loading, all: route.in_hand(), keep: route.backlog.keep() }
+        Stock {
+            fresh: route.line.fresh() + route.shelf.loading + route.detoured,
+            all: route.in_hand(),
+            keep: route.backlog.keep(),
+        }
     }
 
     /// Puts a runnable message in its route's line, or aside. `passed` is what it has already waited for.
@@ -106,7 +110,8 @@ impl<T: Clone> Engine<T> {
         let route_is_full = route.backlog.is_full(route.in_hand() + route.shelf.waiting());
         let hurdle = match passed {
             _ if over_budget => Hurdle::Budget,
-            _ if is_wanted || slot.returned => return self.line_up(id, retry),
+            // A side queue would forget that the message is to be watched.
+            _ if is_wanted || slot.returned || slot.attempts.is_watched() => return self.line_up(id, retry),
             Some(Hurdle::Tenant(_)) => return self.line_up(id, retry),
             _ if tenant_is_full => Hurdle::Tenant(tenant),
             None | Some(Hurdle::Budget) if route_is_full => Hurdle::Route,

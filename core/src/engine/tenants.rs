@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap, VecDeque};
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
@@ -102,6 +103,17 @@ impl Turns {
         }
     }
 
+    /// Orders the ring for a trial call: by the newest message, or else differently for each `trial`.
+    pub fn aim_trial(&mut self, pick: Pick, trial: usize) {
+        let rank = |id: &TenantId| {
+            let ready = &self.tenants.get(id)?.ready;
+            let has_it = if pick == Pick::Retry { ready.len() > ready.fresh() } else { ready.fresh() > 0 };
+            let newest = ready.peek(pick).filter(|_| pick == Pick::Newest);
+            has_it.then(|| (newest, FixedState::default().hash_one((id, trial))))
+        };
+        self.ring.make_contiguous().sort_by_cached_key(|id| Reverse(rank(id)));
+    }
+
     /// Brings a tenant that may start a message to the front of the ring.
     pub fn peek(&mut self, now: Time, pick: Pick) -> Option<Id> {
         while let Some(&Reverse((until, id))) = self.throttled.peek()
@@ -109,10 +121,6 @@ impl Turns {
         {
             self.throttled.pop();
             self.ring.push_back(id);
-        }
-        if pick == Pick::Probe {
-            let newest = |id: &TenantId| self.tenants.get(id).filter(|it| it.ready.fresh() > 0)?.ready.peek(pick);
-            self.ring.make_contiguous().sort_by_cached_key(|id| Reverse(newest(id)));
         }
         while let Some(&id) = self.ring.front() {
             let tenant = self.tenants.entry(id).or_default();
@@ -172,7 +180,9 @@ impl Turns {
         let (has_room, mut taken) = (self.tenants.len() <= MOST_REMEMBERED, Vec::new());
         self.behind.clear();
         self.tenants.retain(|&id, tenant| {
-            tenant.backlog.review(tenant.ready.len(), tenant.shelf.len(), review);
+            // However few each has, thousands that wait for their rates would fill the read-ahead.
+            let least = if tenant.allows_at(self.limits) > now { 0 } else { review.least };
+            tenant.backlog.review(tenant.ready.len(), tenant.shelf.len(), Review { least, ..review });
             if tenant.backlog.is_behind() {
                 self.behind.insert(id);
                 let mut stay = tenant.ready.len() - tenant.backlog.surplus(tenant.ready.len());

@@ -74,15 +74,15 @@ impl Handler {
 
     /// Runs a function that blocks, on at most `threads` of Tokio's blocking threads at once, up to 256.
     ///
-    /// A thread cannot be stopped. One whose call has timed out runs on, beside the retry, and as many more threads
-    /// are kept for those. When all are taken, the handler counts as unavailable.
+    /// A thread cannot be stopped. One whose call has timed out runs on, and its retry waits for it. As many
+    /// more threads are kept for those. When all are taken, the handler counts as unavailable.
     pub fn blocking<T, F>(decoder: impl Decoder<T>, threads: usize, handler: F) -> Self
     where
         T: Send + 'static,
         F: FnOnce(Message<T>) -> Result<(), Failure> + Clone + Send + 'static,
     {
         let pool = blocking::Threads::new(threads);
-        Self { threads: Some(threads), ..Self::decoded(decoder, |message| pool.run(|| handler(message))) }
+        Self { threads: Some(threads), ..Self::decoded(decoder, |message| pool.run(message, handler)) }
     }
 
     /// Calls a Tower service. Waiting for it to be ready is part of the call, under its timeout.

@@ -33,8 +33,9 @@ const GAUGES: [Level<Status>; 9] = [
     ("steadfast_broker_problems", "Things wrong on the broker's side", |status| status.problems.len()),
 ];
 
-const ROUTE_COUNTERS: [Count<RouteStatus>; 2] = [
-    ("steadfast_route_succeeded_total", "Messages that a route or fallback finished", |route| route.succeeded),
+const ROUTE_COUNTERS: [Count<RouteStatus>; 3] = [
+    ("steadfast_route_succeeded_total", "Messages that a route finished", |route| route.succeeded),
+    ("steadfast_route_degraded_total", "Messages that a fallback finished", |route| route.degraded),
     ("steadfast_route_failures_total", "Calls of a route or fallback that failed", |route| route.failed),
 ];
 

@@ -26,7 +26,6 @@ pub(crate) struct Reporter {
 
 struct Listed {
     route: RouteId,
-    is_main: bool,
     /// The name of its downstream, if it is the first route to use it.
     announces: Option<Arc<str>>,
 }
@@ -40,8 +39,13 @@ impl Reporter {
             if matches!(role, Role::Main | Role::Fallback { .. }) {
                 let is_first = statuses.iter().all(|earlier| earlier.downstream != downstream);
                 let announces = is_first.then(|| downstream.as_str().into());
-                listed.push(Listed { route, is_main: role == Role::Main, announces });
-                statuses.push(RouteStatus { name, downstream, ..RouteStatus::default() });
+                listed.push(Listed { route, announces });
+                statuses.push(RouteStatus {
+                    name,
+                    downstream,
+                    is_fallback: role != Role::Main,
+                    ..RouteStatus::default()
+                });
             }
         }
         let metrics = Metrics::new(consumer, &statuses);
@@ -83,14 +87,15 @@ impl Reporter {
             let status = &mut *self.monitor.lock();
             (status.stats, status.breaker) = (engine.stats(), BreakerState::Closed);
             for (listed, route) in self.listed.iter().zip(&mut status.routes) {
-                let RouteCounts { breaker, succeeded, failed, running, set_aside } = engine.counts(listed.route);
+                let RouteCounts { breaker, is_paused, succeeded, degraded, failed, running, set_aside } =
+                    engine.counts(listed.route);
                 let from = std::mem::replace(&mut route.breaker, breaker);
-                (route.succeeded, route.failed, route.running, route.set_aside) =
-                    (succeeded, failed, running, set_aside);
+                (route.succeeded, route.degraded, route.failed) = (succeeded, degraded, failed);
+                (route.is_paused, route.running, route.set_aside) = (is_paused, running, set_aside);
                 if let Some(downstream) = listed.announces.as_ref().filter(|_| from != breaker) {
                     transitions.push(Event::Breaker { downstream: Arc::clone(downstream), from, to: breaker });
                 }
-                if listed.is_main && status.breaker == BreakerState::Closed {
+                if !route.is_fallback && status.breaker == BreakerState::Closed {
                     status.breaker = breaker;
                 }
             }

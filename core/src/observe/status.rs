@@ -98,8 +98,14 @@ pub struct RouteStatus {
     pub downstream: String,
     /// That downstream's breaker.
     pub breaker: BreakerState,
-    /// Messages that it finished.
+    /// Whether it is a fallback.
+    pub is_fallback: bool,
+    /// Whether its breaker is not closed, and no fallback is taking its messages.
+    pub is_paused: bool,
+    /// Messages that it finished, unless it is a fallback.
     pub succeeded: u64,
+    /// Messages that it finished, if it is.
+    pub degraded: u64,
     /// Messages that it failed, once for each call.
     pub failed: u64,
     /// Calls running now.

@@ -39,7 +39,7 @@ impl Backlog {
 
     pub fn review(&mut self, in_hand: usize, set_aside: usize, Review { least, most, others_want_more }: Review) {
         self.pace = std::mem::take(&mut self.started);
-        let soon_done = (self.pace * INTERVALS_IN_HAND).max(least.min(most)).max(1);
+        let soon_done = (self.pace * INTERVALS_IN_HAND).max(least.min(most.max(1)));
         self.keep = soon_done.min(most).max(1);
         let is_over = in_hand > soon_done;
         let stayed_over = std::mem::replace(&mut self.was_over, is_over) && is_over;

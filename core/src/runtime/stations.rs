@@ -7,9 +7,10 @@ use crate::consumer::Rest;
 use crate::engine::{Role, RouteId};
 use crate::failure::Kind;
 use crate::route::Policies;
-use crate::settings::TenantLimits;
+use crate::settings::{Hook, TenantLimits};
 use crate::{Downstream, Failure, Fallback, Handler, Retry, Route, Unrouted};
 
+const HOOK: &str = "dead-letter hook";
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A handler, and what its calls go through.
@@ -40,13 +41,13 @@ impl Station {
     }
 }
 
-/// The main routes come first, then those for unrouted messages, the fallbacks, and the hook.
+/// The main routes come first, then those for unrouted messages, and then the fallbacks and hook of each.
 pub(super) fn lay_out(
     consumer: &str,
     mut own: Policies,
     mut routes: Vec<Route>,
     rest: Rest,
-    hook: Option<Handler>,
+    hook: Option<Hook>,
 ) -> (Vec<Station>, Router) {
     let rule = match rest {
         Rest::Handler(handler) => {
@@ -77,22 +78,23 @@ pub(super) fn lay_out(
         router.panicked = stations.len();
         stations.push(Station::unrouted(|| Kind::Unrouted("a route's condition or the tenants' function panicked")));
     }
+    let hook = hook.map(|hook| (hook, Downstream::new(HOOK).timeout(HOOK_TIMEOUT).without_breaker()));
+    chains.resize_with(stations.len(), Vec::new);
     for (route, chain) in chains.into_iter().enumerate() {
-        add_chain(&mut stations, route, chain);
-    }
-    if let Some(hook) = hook {
-        let position = stations.len();
-        stations.iter_mut().for_each(|station| _ = station.next.get_or_insert(position));
-        let station = Station::new("dead-letter hook".to_owned(), Role::Hook, hook);
-        stations.push(Station {
-            downstream: station.downstream.clone().timeout(HOOK_TIMEOUT).without_breaker(),
-            ..station
-        });
+        let last = add_chain(&mut stations, route, chain);
+        if let Some((Hook(handler), downstream)) = &hook {
+            stations[last].next = Some(stations.len());
+            stations.push(Station {
+                downstream: downstream.clone(),
+                ..Station::new(HOOK.to_owned(), Role::Hook, handler())
+            });
+        }
     }
     (stations, router)
 }
 
-fn add_chain(stations: &mut Vec<Station>, route: RouteId, chain: Vec<Fallback>) {
+/// Returns the last stop.
+fn add_chain(stations: &mut Vec<Station>, route: RouteId, chain: Vec<Fallback>) -> RouteId {
     let mut last = route;
     for (number, Fallback { handler, while_open, downstream }) in (1..).zip(chain) {
         let name = format!("{} fallback {number}", stations[route].name);
@@ -101,4 +103,5 @@ fn add_chain(stations: &mut Vec<Station>, route: RouteId, chain: Vec<Fallback>) 
         stations.push(Station { downstream, ..Station::new(name, Role::Fallback { while_open }, handler) });
         stations[std::mem::replace(&mut last, position)].next = Some(position);
     }
+    last
 }

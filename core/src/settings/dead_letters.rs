@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 use std::future::Future;
 
 use serde::Deserialize;
@@ -12,7 +13,16 @@ pub struct DeadLetters {
     pub(crate) by_reason: BTreeMap<Reason, String>,
     pub(crate) hold_keys: bool,
     #[serde(skip)]
-    pub(crate) hook: Option<Handler>,
+    pub(crate) hook: Option<Hook>,
+}
+
+/// Makes the hook's handler, once for each route.
+pub(crate) struct Hook(pub Box<dyn Fn() -> Handler + Send>);
+
+impl fmt::Debug for Hook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Hook")
+    }
 }
 
 impl DeadLetters {
@@ -31,17 +41,17 @@ impl DeadLetters {
     }
 
     /// Runs just before each dead letter is stored, so after a crash or handover it may run again. It has 10 s. If it
-    /// fails, that is logged, and the dead letter is stored all the same.
+    /// fails, that is logged, and the dead letter is stored all the same. A slow one slows the route of its messages.
     #[must_use]
     pub fn hook<F, Fut>(self, hook: F) -> Self
     where
         F: FnOnce(Message, Cause) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        let hook = Handler::raw(async |message: Message| match message.cause().cloned() {
+        let hook = async |message: Message| match message.cause().cloned() {
             Some(cause) => hook(message, cause).await,
             None => Ok(()),
-        });
-        Self { hook: Some(hook), ..self }
+        };
+        Self { hook: Some(Hook(Box::new(move || Handler::raw(hook.clone())))), ..self }
     }
 }

@@ -21,6 +21,7 @@ pub use breaker::Breaker;
 pub use breaker_mode::BreakerMode;
 pub use buffer::Buffer;
 pub use dead_letters::DeadLetters;
+pub(crate) use dead_letters::Hook;
 pub use jitter::Jitter;
 pub use order::Order;
 pub(crate) use retry::{BudgetSettings, Classifier, Growth};

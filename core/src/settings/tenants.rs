@@ -40,7 +40,8 @@ impl Tenants {
         Self { key: true, ..Self::default() }
     }
 
-    /// The tenant is what this function returns. It runs as messages arrive, so it must be quick.
+    /// The tenant is what this function returns. It runs as messages arrive, so it must be quick, and must not
+    /// use the consumer's [`Control`](crate::Control).
     pub fn by(identify: impl Fn(&Message) -> Option<Vec<u8>> + Send + Sync + 'static) -> Self {
         Self { function: Some(Arc::new(identify)), ..Self::default() }
     }

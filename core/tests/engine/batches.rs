@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use steadfast::testing::TestMessage;
 use steadfast::testing::guarantees::{outages_are_free, poison_is_contained};
-use steadfast::{Batch, Dedup, Downstream, Failure, Handler, Message, Reason, decode};
+use steadfast::{Batch, Dedup, Downstream, Failure, Handler, Message, Reason, Retry, decode};
 use tokio::time::{Instant, sleep};
 
 use crate::rig::*;
@@ -134,4 +134,46 @@ async fn duplicates_and_malformed_payloads_are_left_out_of_the_batch() {
         rig.consumer().dedup(Dedup::header("id")).handler(handler).run_until(rig.broker.drained()).await.unwrap();
     assert_eq!((seen.lock().clone(), stats.duplicates), (vec![vec![1, 3]], 1));
     assert_eq!(rig.broker.dead_letters()[0].reason, Reason::Malformed);
+}
+
+/// Gives each message of a batch its own result.
+fn each_of_a_batch<F, Fut>(rig: &Rig, judge: F) -> Handler
+where
+    F: FnOnce(Message) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Handled> + Send,
+{
+    let history = rig.history.clone();
+    Handler::batch(decode::raw, Batch::default(), move |messages: Vec<Message>| async move {
+        let calls = messages.into_iter().map(|message| {
+            let (call, judge) = (history.begin(&message), judge.clone());
+            async move { call.end(judge(message).await) }
+        });
+        Ok(futures_util::future::join_all(calls).await)
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_is_free_for_batches_with_a_result_for_each_message() {
+    let mut dead = Vec::new();
+    for (mode, count, keys) in [(Mode::Keyed, 10_000, 100), (Mode::Unordered, 400, 400), (Mode::Queue, 400, 400)] {
+        let rig = Rig::new(mode);
+        rig.burst_over_keys("ok", count, keys);
+        let outage = rig.began..rig.began + secs(3600);
+        let handler = each_of_a_batch(&rig, move |_| down_during(outage, error));
+        dead.push(rig.finish(Running::new(rig.consumer().handler(handler)), secs(4000)).await.dead_letters.len());
+    }
+    assert_eq!(dead, [0; 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_hangs_its_batch_does_not_expire_the_others() {
+    let rig = Rig::new(Mode::Keyed);
+    rig.burst("bad", 1);
+    rig.burst("ok", 99);
+    let handler = Handler::batch(decode::raw, Batch::default(), async |messages: Vec<Message>| {
+        if messages.iter().any(named("bad")) { std::future::pending().await } else { succeed_after(ms(10)).await }
+    });
+    let _running = Running::new(rig.consumer().retry(Retry::default().max_age(secs(60))).handler(handler));
+    assert!(rig.drains_within(secs(600)).await);
+    assert_eq!(rig.broker.dead_letters().len(), 1);
 }

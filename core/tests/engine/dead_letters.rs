@@ -86,3 +86,15 @@ async fn counting_rejects_keeps_a_bad_deploy_from_emptying_the_source() {
         assert!(evidence.dead_letters.iter().all(|letter| (letter.reason, letter.attempts) == (Reason::Rejected, 1)));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_is_told_to_slow_down_changes_nothing() {
+    let rig = Rig::new(Mode::Keyed);
+    rig.burst_over_keys("bad", 2, 1);
+    rig.burst_over_keys("ok", 1, 1);
+    let hook = DeadLetters::default().hook(async |_, _| Err(Failure::slow_down(secs(3600))));
+    let running = rig.start(rig.consumer().dead_letters(hook), async |message| {
+        if named("bad")(&message) { Err(Failure::reject("no")) } else { Ok(()) }
+    });
+    rig.finish(running, secs(60)).await;
+}

@@ -2,7 +2,7 @@
 
 use steadfast::testing::TestMessage;
 use steadfast::testing::guarantees::poison_is_contained;
-use steadfast::{Dedup, Failure, Fallback, Handler, Message, Reason};
+use steadfast::{Breaker, Dedup, Downstream, Failure, Fallback, Handler, Message, Reason};
 
 use crate::rig::*;
 
@@ -89,4 +89,37 @@ async fn a_duplicate_of_a_degraded_message_does_not_run() {
     assert!(rig.drains_within(secs(10)).await);
     let stats = running.stop().await.unwrap();
     assert_eq!((stats.degraded, stats.duplicates, rig.starts_of("bad 2").len()), (1, 1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejected_message_gets_no_fallback_when_rejects_are_counted() {
+    let rig = Rig::new(Mode::Keyed);
+    rig.burst("bad", 6);
+    let consumer = rig.consumer().downstream(Downstream::new("api").breaker(Breaker::default().count_rejects(true)));
+    let consumer = consumer.fallback(Fallback::new(Handler::raw(async |_| Ok(()))).while_open());
+    let running = rig.start(consumer, async |_| Err(Failure::reject("fraud")));
+    rig.until(secs(60)).await;
+    assert_eq!(running.stats().degraded, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn messages_leave_a_throttled_fallback_once_the_handler_is_back() {
+    let rig = Rig::new(Mode::Keyed);
+    rig.burst("ok", 1000);
+    let outage = rig.began..rig.began + secs(10);
+    let fallback = Fallback::new(Handler::raw(async |_| Err(Failure::slow_down(secs(600))))).while_open();
+    let running = rig.start(rig.consumer().fallback(fallback), move |_| down_during(outage, unavailable));
+    rig.finish(running, secs(300)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_that_asks_for_a_pause_is_waited_for() {
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        rig.burst("bad", 1);
+        let busy = rig.began..rig.began + secs(100);
+        let fallback = Fallback::new(rig.recorded(|_| down_during(busy, || Err(Failure::slow_down(secs(60))))));
+        let running = rig.start(rig.consumer().retry(hasty()).fallback(fallback), fail_bad);
+        assert_eq!(rig.finish(running, secs(200)).await.dead_letters, []);
+    }
 }

@@ -122,3 +122,23 @@ async fn threads_that_outlive_their_timeouts_are_bounded_and_pause_the_consumer(
     drop(stuck);
     assert!(rig.drains_within(secs(30)).await && reasons(&rig).is_empty());
 }
+
+#[tokio::test]
+async fn one_message_that_blocks_for_ever_does_not_take_every_thread() {
+    let rig = Rig::new(Mode::Queue);
+    rig.burst("bad", 1);
+    let lock = Arc::new(tokio::sync::RwLock::new(()));
+    let _stuck = Arc::clone(&lock).write_owned().await;
+    let handler = Handler::blocking(decode::raw, 1, move |message: Message| {
+        drop(named("bad")(&message).then(|| lock.blocking_read()));
+        Ok(())
+    });
+    let consumer = rig.consumer().downstream(Downstream::new("disk").timeout(ms(300)));
+    let running = Running::new(consumer.retry(steadfast::Retry::fixed(ms(10)).attempts(4)).handler(handler));
+    while running.stats().failed < 3 {
+        sleep(ms(5)).await;
+    }
+    rig.burst("ok", 10);
+    assert!(rig.drains_within(secs(30)).await, "{:?}", running.monitor.status());
+    assert_eq!(reasons(&rig), [Reason::Timeout]);
+}

@@ -275,3 +275,31 @@ async fn one_bad_message_gets_exactly_its_attempts_with_its_key_waiting_or_traff
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_message_that_always_asks_to_slow_down_does_not_stop_the_rest() {
+    let rig = Rig::new(Mode::Keyed);
+    rig.burst("bad", 1);
+    rig.burst("ok", 1000);
+    let _running = rig.start(rig.consumer(), async |message| {
+        if named("bad")(&message) { Err(Failure::slow_down(secs(60))) } else { succeed_after(ms(100)).await }
+    });
+    rig.until(secs(3600)).await;
+    assert_eq!(rig.history.successes(), 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn probes_find_the_few_healthy_keys_when_every_new_key_is_bad() {
+    let rig = Rig::new(Mode::Keyed);
+    let outage = rig.began + secs(5)..rig.began + secs(25);
+    let _running = rig.start(rig.consumer(), move |message| async move {
+        down_during(outage, error).await?;
+        fail_bad(message).await
+    });
+    for serial in 0..2400 {
+        rig.publish(TestMessage::new(format!("ok {serial}")).key(format!("healthy {}", serial % 20)));
+        rig.burst("bad", 3 * (serial % 2));
+        sleep(ms(250)).await;
+    }
+    assert!(rig.history.successes() > 2300, "{}", rig.history.successes());
+}

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use steadfast::testing::guarantees::{clean_handover, poison_is_contained};
 use steadfast::testing::{MemoryBroker, TestMessage};
-use steadfast::{BreakerState, Buffer, Consumer, Downstream, Reason, Retry, Route, Unrouted};
+use steadfast::{
+    BreakerState, Buffer, Consumer, DeadLetters, Downstream, Failure, Fallback, Handler, Message, Reason, Retry, Route,
+    Unrouted,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::rig::*;
@@ -174,4 +177,55 @@ async fn routes_that_cannot_work_are_refused() {
         let error = consumer.unrouted(Unrouted::Skip).validate().unwrap_err().to_string();
         assert!(error.starts_with(start), "{error}");
     }
+}
+
+/// How many payments start in 10 s beside this route. Over 6,000 would alone.
+async fn payments_beside(mode: Mode, dead_letters: DeadLetters, mail: Route, buffer: Buffer) -> usize {
+    let rig = Rig::new(mode);
+    for _ in 0..7000 {
+        rig.burst("mail", 1);
+        rig.burst("pay", 1);
+    }
+    let consumer = rig.consumer().route(mail.when(named("mail"))).dead_letters(dead_letters).buffer(buffer);
+    let running = rig.start(consumer, |_| succeed_after(ms(100)));
+    rig.until(secs(10)).await;
+    running.crash().await;
+    rig.starts_of("pay").len()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_routes_slow_fallback_leaves_the_other_routes_running() {
+    let mut paid = Vec::new();
+    for mode in MODES {
+        let half_fail = Handler::raw(
+            async |message: Message| {
+                if message.origin().offset.unwrap() % 20 == 0 { Ok(()) } else { error() }
+            },
+        );
+        let fallback = Fallback::new(Handler::raw(|_| succeed_after(secs(5))));
+        let mail = Route::new("mail", half_fail).retry(Retry::default().attempts(1)).fallback(fallback);
+        paid.push(payments_beside(mode, DeadLetters::default(), mail, Buffer::default()).await);
+    }
+    assert!(paid.iter().all(|&paid| paid > 5700), "{paid:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_hangs_leaves_healthy_messages_running() {
+    let mut paid = Vec::new();
+    for mode in MODES {
+        let mail = Route::new("mail", Handler::raw(async |_| Err(Failure::reject("no"))));
+        let hook = DeadLetters::default().hook(|_, _| std::future::pending());
+        paid.push(payments_beside(mode, hook, mail, Buffer::default()).await);
+    }
+    assert!(paid.iter().all(|&paid| paid > 5700), "{paid:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_defers_leaves_the_other_routes_running() {
+    let mut paid = Vec::new();
+    for mode in MODES {
+        let mail = Route::new("mail", Handler::raw(async |_| Err(Failure::retry_after(secs(2)))));
+        paid.push(payments_beside(mode, DeadLetters::default(), mail, Buffer::default().messages(4000)).await);
+    }
+    assert!(paid.iter().all(|&paid| paid > 5700), "{paid:?}");
 }

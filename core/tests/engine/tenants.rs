@@ -83,3 +83,17 @@ async fn an_outage_costs_tenants_nothing() {
         poison_is_contained(&rig.finish(running, secs(140)).await, |_| false).unwrap();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn many_throttled_tenants_hold_up_no_other() {
+    let mut waits = Vec::new();
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        (0..30_000).for_each(|n| send(&rig, &format!("bulk{}", n % 500), n..n + 1));
+        send(&rig, "quiet", 0..1);
+        let running = rig.start(rig.consumer().tenants(Tenants::header("tenant").rate(0.1)), fail_bad);
+        rig.finish(running, secs(1000)).await;
+        waits.push(rig.starts_of("quiet")[0]);
+    }
+    assert!(waits.iter().all(|&wait| wait < secs(10)), "{waits:?}");
+}

@@ -55,3 +55,31 @@ async fn handlers_that_keep_their_thread_busy_spread_over_several() {
     let calls = rig.finish(running, secs(60)).await.calls;
     assert!(threads.lock().len() > 1 && peak(&calls[200..]) > 1);
 }
+
+#[test]
+fn a_log_subscriber_may_read_a_downstreams_status() {
+    struct Reader(Downstream);
+    impl tracing::Subscriber for Reader {
+        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+            true
+        }
+        fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
+            tracing::Id::from_u64(1)
+        }
+        fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
+        fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
+        fn event(&self, _: &tracing::Event<'_>) {
+            self.0.status();
+        }
+        fn enter(&self, _: &tracing::Id) {}
+        fn exit(&self, _: &tracing::Id) {}
+    }
+    let (done, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let api = Downstream::new("api");
+        let _default = tracing::subscriber::set_default(Reader(api.clone()));
+        api.set_breaker_mode(steadfast::BreakerMode::ForcedOpen);
+        done.send(()).unwrap();
+    });
+    ended.recv_timeout(secs(2)).expect("deadlock");
+}

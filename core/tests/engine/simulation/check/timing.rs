@@ -56,7 +56,7 @@ fn retries_are_on_time(plan: &Plan, run: &Run, route: usize) -> Result<(), Viola
 }
 
 /// The time of the first call is stored with the first retry, so a handover before that starts the count again. So does
-/// an operator's release.
+/// an operator's release, and a batch that may have failed whole.
 fn no_call_is_past_its_age(plan: &Plan, run: &Run, route: usize, max_age: Duration) {
     let mut by_message = HashMap::<_, Vec<(&Call, &Visit)>>::new();
     run.calls_of(route).for_each(|it| by_message.entry(&it.0.message.payload).or_default().push(it));
@@ -70,7 +70,7 @@ fn no_call_is_past_its_age(plan: &Plan, run: &Run, route: usize, max_age: Durati
                 run.journal.releases.iter().filter(|(at, ..)| (last.started..=call.started).contains(at));
             let released = releases.any(|&(_, offset, _)| run.evidence.published[offset].payload == *payload);
             is_stored = !released && (is_stored || (!handed_over && visit.of == 1));
-            if released || (handed_over && !is_stored) {
+            if released || ((handed_over || visit.of > 1) && !is_stored) {
                 first = call.started;
             }
             let age = call.started - first;
