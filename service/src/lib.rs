@@ -19,5 +19,5 @@ mod service;
 mod text;
 
 pub use config::{Config, ConfigError};
-pub use http::HttpHandler;
+pub use http::{HttpHandler, StatusClass};
 pub use service::{Service, ServiceError};

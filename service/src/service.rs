@@ -1,22 +1,33 @@
+use std::collections::BTreeMap;
 use std::future::Future;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use steadfast::Runner;
+use steadfast::{Downstream, Runner};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::admin::Admin;
+use crate::admin::{Admin, Fleet, Listen};
 use crate::text::printable;
 
 /// Consumers that run and stop together, with an optional admin server.
 #[derive(Debug, Default)]
 #[must_use = "a service does nothing until it is run"]
 pub struct Service {
-    admin: Option<SocketAddr>,
-    consumers: Vec<(String, Runner)>,
+    admin: Option<Listen>,
+    consumers: Vec<Member>,
+    downstreams: BTreeMap<String, Downstream>,
+}
+
+/// One of a service's consumers.
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub name: String,
+    pub runner: Runner,
+    /// The fallbacks that take over from an open breaker, by their names in its status, which does not tell.
+    pub while_open: Vec<String>,
 }
 
 /// Why a service could not start, or did not stop cleanly.
@@ -31,6 +42,9 @@ pub enum ServiceError {
         /// What the system said.
         error: io::Error,
     },
+    /// The socket that was given for the admin server could not be used.
+    #[error("cannot use the admin server's socket: {0}; give one that is bound and listening")]
+    Socket(io::Error),
     /// The process already has a `metrics` recorder, which the admin server cannot read.
     #[error("another metrics recorder is installed; remove it, or run without the admin server")]
     Recorder,
@@ -50,15 +64,30 @@ impl Service {
         Self::default()
     }
 
-    /// Serves `/metrics`, `/healthz` and `/readyz` at this address, without authentication. Running then installs
-    /// the process's `metrics` recorder.
+    /// Serves `/metrics`, `/healthz`, `/readyz` and `/status` at this address, without authentication. On loopback
+    /// it also serves the controls. Running then installs the process's `metrics` recorder.
     pub fn admin(self, address: SocketAddr) -> Self {
-        Self { admin: Some(address), ..self }
+        Self { admin: Some(Listen::At(address)), ..self }
     }
 
-    /// Adds a consumer, under the name that `/readyz` and errors give it.
-    pub fn consumer(mut self, name: impl Into<String>, runner: Runner) -> Self {
-        self.consumers.push((name.into(), runner));
+    /// Like [`admin`](Self::admin), on a socket that is already bound.
+    pub fn admin_on(self, listener: std::net::TcpListener) -> Self {
+        Self { admin: Some(Listen::On(listener)), ..self }
+    }
+
+    /// Adds a consumer, under the name that the admin server and errors give it.
+    pub fn consumer(self, name: impl Into<String>, runner: Runner) -> Self {
+        self.member(Member { name: name.into(), runner, while_open: Vec::new() })
+    }
+
+    pub(crate) fn member(mut self, member: Member) -> Self {
+        self.consumers.push(member);
+        self
+    }
+
+    /// Lets the admin server show and steer a downstream. Give a clone of what the consumers have, and its name.
+    pub fn downstream(mut self, name: impl Into<String>, downstream: Downstream) -> Self {
+        self.downstreams.insert(name.into(), downstream);
         self
     }
 
@@ -66,19 +95,18 @@ impl Service {
     pub async fn run_until(self, shutdown: impl Future) -> Result<(), ServiceError> {
         // Dropping the set stops the server, which answers until the last consumer has drained.
         let mut admin = JoinSet::new();
-        if let Some(address) = self.admin {
-            let monitors = self.consumers.iter().map(|(name, runner)| (name.clone(), runner.monitor())).collect();
-            admin.spawn(Admin::bind(address, monitors).await?.serve());
+        if let Some(listen) = self.admin {
+            admin.spawn(Admin::bind(listen, Fleet::new(&self.consumers, self.downstreams)).await?.serve());
         }
         supervise(self.consumers, shutdown).await
     }
 }
 
-async fn supervise(consumers: Vec<(String, Runner)>, shutdown: impl Future) -> Result<(), ServiceError> {
+async fn supervise(consumers: Vec<Member>, shutdown: impl Future) -> Result<(), ServiceError> {
     let stop = watch::Sender::new(false);
     let mut running: FuturesUnordered<_> = consumers
         .into_iter()
-        .map(|(name, runner)| {
+        .map(|Member { name, runner, .. }| {
             let mut stopping = stop.subscribe();
             async move { (name, runner.run_until(stopping.changed()).await) }
         })

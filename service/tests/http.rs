@@ -90,7 +90,7 @@ async fn each_status_has_its_result() {
     for (statuses, expected) in [
         (&[200, 201, 202, 204, 299][..], Ok(())),
         (&[400, 409, 410, 413, 415, 422], Err(Failure::reject(""))),
-        (&[429], Err(Failure::retry_after(std::time::Duration::from_secs(7)))),
+        (&[429], Err(Failure::slow_down(std::time::Duration::from_secs(7)))),
         (&[301, 302, 304, 307, 308, 401, 403, 404, 405, 502, 503, 504], Err(Failure::unavailable(""))),
         (&[402, 406, 408, 412, 418, 423, 431, 500, 501, 505, 599, 999], Err(Failure::retry(""))),
     ] {

@@ -1,109 +1,148 @@
 //! Turns one consumer's table into a runner.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use steadfast::adapter::Source;
 use steadfast::dedup::MemoryStore;
-use steadfast::{Buffer, Consumer, Dedup, Downstream, Order, Retry, Runner};
+use steadfast::{Buffer, Consumer, DeadLetters, Dedup, Order, Retry, Route, Runner, Tenants, Unrouted};
 
-use super::{Document, Mistake, schema};
+use super::conditions::Origins;
+use super::routes::{self, Chain, Layout};
+use super::{Document, Downstreams, Mistake, schema};
 use crate::HttpHandler;
+use crate::service::Member;
+
+const NO_SOURCE: &str = "has no source; add kafka = { brokers = \"localhost:9092\", topics = [\"orders\"] } or \
+                         amqp = { url = \"amqp://localhost:5672\", queue = \"orders\" }";
+const NO_HTTP: &str = "is missing; add a line such as http = { url = \"http://127.0.0.1:8080/orders\" }";
+
+/// Makes a named consumer's runner with another source than the file's.
+pub(super) type StandIn<'a> = &'a dyn Fn(&str, Parts) -> Result<Runner, Mistake>;
 
 #[derive(Debug)]
 pub(super) struct Configured {
-    pub name: String,
-    /// Where its messages come from and go to, for the summary.
-    pub route: String,
-    pub downstream: Option<String>,
-    pub runner: Runner,
+    pub member: Member,
+    /// Lines that say where its messages come from and go to.
+    pub summary: Vec<String>,
 }
 
 /// All of a consumer but its source.
-struct Parts {
-    handler: HttpHandler,
-    downstream: Downstream,
+pub(super) struct Parts {
+    routes: Vec<Route>,
+    route_names: Vec<String>,
+    rest: Rest,
     order: Option<Order>,
-    retry: Retry,
+    retry: Option<Retry>,
+    tenants: Option<Tenants>,
     dedup: Option<Dedup>,
+    dead_letters: DeadLetters,
     buffer: Buffer,
     grace: Option<Duration>,
 }
 
+/// What takes the messages that no route does.
+enum Rest {
+    Handled(Box<Chain>),
+    Unrouted(Unrouted),
+}
+
 impl Configured {
     /// A mistake's key is relative to the consumer's table.
-    #[cfg_attr(not(any(feature = "amqp", feature = "kafka")), expect(unused, reason = "no source can be built"))]
     pub fn new(
         name: &str,
-        table: schema::Consumer,
-        downstreams: &BTreeMap<String, Downstream>,
+        mut table: schema::Consumer,
+        downstreams: &mut Downstreams,
         document: &Document<'_>,
+        stand_in: Option<StandIn<'_>>,
     ) -> Result<Self, Mistake> {
-        let schema::Consumer { kafka, amqp, http, downstream, order, retry, dedup, buffer, grace } = table;
-        let http = http.ok_or_else(|| {
-            Mistake::new("http", "is missing; add a line such as http = { url = \"http://127.0.0.1:8080/orders\" }")
-        })?;
-        let parts = Parts {
-            handler: HttpHandler::new(&http.url)?,
-            downstream: downstream.as_ref().map_or(Ok(Downstream::new(name)), |name| find(downstreams, name))?,
-            dedup: dedup.map(build_dedup).transpose()?,
-            order,
-            retry,
-            buffer,
-            grace,
+        let (kafka, amqp) = (table.kafka.take(), table.amqp.take());
+        let origins = match (&kafka, &amqp) {
+            (Some(_), Some(_)) => return Err(Mistake::new("amqp", "is set as well as `kafka`; remove one of them")),
+            (None, None) => return Err(Mistake::new("", NO_SOURCE)),
+            (kafka, _) => Origins::read(document, name, kafka.is_some()),
         };
-        let route = |broker, key| {
-            let written = |key| document.strings(&["consumers", name, broker, key]).into_iter();
-            let patterns = written("pattern").map(|pattern| format!("topics matching {pattern}"));
-            let sources = written(key).map(str::to_owned).chain(patterns).collect::<Vec<_>>().join(", ");
-            format!("{broker} {sources} -> POST {}", parts.handler)
-        };
-        let (route, runner) = match (kafka, amqp) {
-            (Some(_), Some(_)) => Err(Mistake::new("amqp", "is set as well as `kafka`; remove one of them")),
-            (None, None) => Err(Mistake::new("", NO_SOURCE)),
+        let mut layout = Layout::new(name, table.downstream.take(), origins, downstreams)?;
+        let parts = Parts::new(table, &mut layout)?;
+        let runner = match (stand_in, kafka, amqp) {
+            (Some(stand_in), ..) => stand_in(name, parts),
             #[cfg(feature = "kafka")]
-            (Some(kafka), None) => Ok((route("kafka", "topics"), parts.runner(name, kafka)?)),
-            #[cfg(not(feature = "kafka"))]
-            (Some(_), None) => Err(Mistake::new("kafka", "is not in this build; turn on the `kafka` feature")),
+            (_, Some(kafka), _) => parts.runner(name, kafka),
             #[cfg(feature = "amqp")]
-            (None, Some(amqp)) => Ok((route("amqp", "queue"), parts.runner(name, amqp)?)),
-            #[cfg(not(feature = "amqp"))]
-            (None, Some(_)) => Err(Mistake::new("amqp", "is not in this build; turn on the `amqp` feature")),
+            (.., Some(amqp)) => parts.runner(name, amqp),
+            _ => {
+                let broker = layout.origins.broker();
+                Err(Mistake::new(broker, format!("is not in this build; turn on the `{broker}` feature")))
+            }
         }?;
-        Ok(Self { name: name.to_owned(), route, downstream, runner })
+        let Layout { summary, while_open, .. } = layout;
+        Ok(Self { member: Member { name: name.to_owned(), runner, while_open }, summary })
     }
 }
 
-const NO_SOURCE: &str = "has no source; add kafka = { brokers = \"localhost:9092\", topics = [\"orders\"] } or \
-                         amqp = { url = \"amqp://localhost:5672\", queue = \"orders\" }";
-
 impl Parts {
-    #[cfg_attr(not(any(feature = "amqp", feature = "kafka")), expect(unused, reason = "no source can be built"))]
-    fn runner(self, name: &str, source: impl Source) -> Result<Runner, Mistake> {
-        let Self { handler, downstream, order, retry, dedup, buffer, grace } = self;
-        let mut consumer = Consumer::new(name, source).downstream(downstream).retry(retry).buffer(buffer);
-        if let Some(order) = order {
-            consumer = consumer.order(order);
-        }
-        if let Some(dedup) = dedup {
-            consumer = consumer.dedup(dedup);
-        }
-        if let Some(grace) = grace {
-            consumer = consumer.grace(grace);
-        }
-        let runner = consumer.raw(|message| handler.post(message));
-        runner.validate()?;
+    fn new(table: schema::Consumer, layout: &mut Layout<'_>) -> Result<Self, Mistake> {
+        let schema::Consumer { http, batch, fallbacks, routes, unrouted, .. } = table;
+        let schema::Consumer { order, retry, tenants, dedup, dead_letters, buffer, grace, .. } = table;
+        let route_names: Vec<_> = routes.iter().map(|route| route.name.clone()).collect();
+        let routes = layout.routes(routes)?;
+        let rest = match http {
+            None if routes.is_empty() => Err(Mistake::new("http", NO_HTTP)),
+            Some(_) if unrouted.is_some() => Err(Mistake::new(
+                "unrouted",
+                "has no effect, since `http` takes what no route does; remove one of them",
+            )),
+            Some(http) => {
+                Ok(Rest::Handled(Box::new(layout.own_handler(http, batch, fallbacks, !routes.is_empty())?)))
+            }
+            None if batch.is_some() || !fallbacks.is_empty() => {
+                let key = if batch.is_some() { "batch" } else { "fallbacks" };
+                Err(Mistake::new(key, "is for the consumer's own `http`, and it has none; move it to a route"))
+            }
+            None => Ok(Rest::Unrouted(layout.unrouted(unrouted.unwrap_or(Unrouted::DeadLetter)))),
+        }?;
+        let dead_letters = build_dead_letters(dead_letters, &mut layout.summary)?;
+        let dedup = dedup.map(build_dedup).transpose()?;
+        Ok(Self { routes, route_names, rest, order, retry, tenants, dedup, dead_letters, buffer, grace })
+    }
+
+    pub fn runner(self, name: &str, source: impl Source) -> Result<Runner, Mistake> {
+        let mut consumer = Consumer::new(name, source).dead_letters(self.dead_letters).buffer(self.buffer);
+        consumer = self.routes.into_iter().fold(consumer, Consumer::route);
+        consumer = self.order.into_iter().fold(consumer, Consumer::order);
+        consumer = self.retry.into_iter().fold(consumer, Consumer::retry);
+        consumer = self.tenants.into_iter().fold(consumer, Consumer::tenants);
+        consumer = self.dedup.into_iter().fold(consumer, Consumer::dedup);
+        consumer = self.grace.into_iter().fold(consumer, Consumer::grace);
+        let runner = match self.rest {
+            Rest::Unrouted(rule) => consumer.unrouted(rule),
+            Rest::Handled(chain) => {
+                let Chain { handler, downstream, fallbacks } = *chain;
+                // No route inherits this downstream, since each has been given one.
+                fallbacks.into_iter().fold(consumer, Consumer::fallback).downstream(downstream).handler(handler)
+            }
+        };
+        runner.validate().map_err(|error| routes::by_position(error.into(), &self.route_names))?;
         Ok(runner)
     }
 }
 
-fn find(downstreams: &BTreeMap<String, Downstream>, name: &str) -> Result<Downstream, Mistake> {
-    downstreams.get(name).cloned().ok_or_else(|| {
-        let known: Vec<_> = downstreams.keys().map(|name| format!("\"{name}\"")).collect();
-        let remedy = if known.is_empty() { "remove this line".into() } else { format!("use {}", known.join(" or ")) };
-        Mistake::new("downstream", format!("names no downstream; add a [downstreams.NAME] table for it, or {remedy}"))
-    })
+fn build_dead_letters(table: schema::DeadLetters, summary: &mut Vec<String>) -> Result<DeadLetters, Mistake> {
+    let mut dead_letters = DeadLetters::default();
+    for (reason, destination) in table.by_reason {
+        summary.push(format!("  dead letters with reason {reason} -> {destination}"));
+        dead_letters = dead_letters.by_reason(reason, destination);
+    }
+    if let Some(url) = table.hook {
+        let hook = HttpHandler::for_setting("dead_letters.hook", &url)?;
+        summary.push(format!("  dead-letter hook -> POST {hook}"));
+        dead_letters = dead_letters.hook(|message, _| hook.notify(message));
+    }
+    if table.hold_keys {
+        summary.push("  dead letters hold their keys until released".to_owned());
+        dead_letters = dead_letters.hold_keys();
+    }
+    Ok(dead_letters)
 }
 
 fn build_dedup(table: schema::Dedup) -> Result<Dedup, Mistake> {

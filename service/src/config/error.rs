@@ -20,7 +20,7 @@ impl ConfigError {
         self.line
     }
 
-    /// The dotted key, such as `consumers.billing.retry.attempts`.
+    /// The dotted key, such as `consumers.billing.retry.attempts`. A list's items count from 0, as in `routes[0]`.
     pub fn key(&self) -> Option<&str> {
         self.key.as_deref()
     }
@@ -38,9 +38,13 @@ impl ConfigError {
         Self { line, ..self }
     }
 
-    pub(super) fn for_key(self, path: &[String]) -> Self {
-        let parts: Vec<_> = path.iter().map(|part| as_written(part)).collect();
-        Self { key: (!parts.is_empty()).then(|| parts.join(".")), ..self }
+    pub(super) fn for_key(self, path: &[Step]) -> Self {
+        let parts = path.iter().enumerate().map(|(depth, step)| match step {
+            Step::Key(key) if depth == 0 => as_written(key),
+            Step::Key(key) => format!(".{}", as_written(key)),
+            Step::Item(index) => format!("[{index}]"),
+        });
+        Self { key: (!path.is_empty()).then(|| parts.collect()), ..self }
     }
 }
 
@@ -64,9 +68,28 @@ impl fmt::Display for ConfigError {
     }
 }
 
+/// One level of the way to a setting.
+#[derive(Clone)]
+pub(super) enum Step {
+    Key(String),
+    Item(usize),
+}
+
+impl From<&str> for Step {
+    fn from(key: &str) -> Self {
+        Self::Key(key.to_owned())
+    }
+}
+
+impl From<usize> for Step {
+    fn from(index: usize) -> Self {
+        Self::Item(index)
+    }
+}
+
 /// A bad setting whose line is not yet known. The problem reads on from the key.
 pub(super) struct Mistake {
-    pub path: Vec<String>,
+    pub path: Vec<Step>,
     pub problem: String,
 }
 
@@ -75,11 +98,11 @@ impl Mistake {
         // The keys of this one table have dots of their own.
         let parts = if dotted_key.starts_with("kafka.properties.") { 3 } else { usize::MAX };
         let path = dotted_key.splitn(parts, '.').filter(|part| !part.is_empty());
-        Self { path: path.map(|part| part.trim_matches('"').to_owned()).collect(), problem: problem.into() }
+        Self { path: path.map(|part| part.trim_matches('"').into()).collect(), problem: problem.into() }
     }
 
-    pub fn under(mut self, section: &str, name: &str) -> Self {
-        self.path.splice(..0, [section.to_owned(), name.to_owned()]);
+    pub fn under(mut self, section: &str, entry: impl Into<Step>) -> Self {
+        self.path.splice(..0, [section.into(), entry.into()]);
         self
     }
 }

@@ -1,24 +1,28 @@
 //! The config file: text, then typed tables, then consumers that are ready to run.
 
+mod conditions;
 mod consumer;
 mod document;
+mod downstreams;
 mod error;
+mod handler;
+mod routes;
 mod schema;
 mod wording;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use steadfast::Downstream;
+use steadfast::adapter::Source;
 
-use consumer::Configured;
+use consumer::{Configured, Parts, StandIn};
 use document::Document;
+use downstreams::Downstreams;
 pub use error::ConfigError;
-use error::Mistake;
+use error::{Mistake, Step};
 
 use crate::Service;
 use crate::text::printable;
@@ -30,6 +34,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Config {
     admin: Option<SocketAddr>,
     consumers: Vec<Configured>,
+    downstreams: Downstreams,
 }
 
 impl Config {
@@ -41,8 +46,23 @@ impl Config {
 
     /// Checks the text of a config file.
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
+        Self::parse_whole(text, None)
+    }
+
+    /// Like [`parse`](Self::parse), but each consumer reads the source that `source` gives for its name, in place of
+    /// its broker. With the in-memory broker, this tests a file's routes and policies.
+    pub fn parse_with_sources<S: Source>(text: &str, source: impl Fn(&str) -> S) -> Result<Self, ConfigError> {
+        Self::parse_whole(text, Some(&|name, parts: Parts| parts.runner(name, source(name))))
+    }
+
+    fn parse_whole(text: &str, stand_in: Option<StandIn<'_>>) -> Result<Self, ConfigError> {
         let document = Document::parse(text)?;
-        Self::build(document.deserialize()?, &document).map_err(|mistake| document.locate(mistake))
+        let config = Self::build(document.file()?, &document, stand_in).map_err(|mistake| document.locate(mistake))?;
+        for downstream in config.downstreams.unused() {
+            let remedy = "name it in the `downstream` of a consumer, a route or a fallback";
+            tracing::warn!(downstream, "no consumer uses this downstream; {remedy}");
+        }
+        Ok(config)
     }
 
     /// Like [`load`](Self::load), but with only the Kafka consumers, or the one that is named. Each finishes what
@@ -52,7 +72,7 @@ impl Config {
         let parse = |text: String| {
             Self::parse(&text)?;
             let document = Document::parse(&text)?;
-            let mut file: schema::File = document.deserialize()?;
+            let mut file = document.file()?;
             file.consumers.retain(|name, table| {
                 table.kafka = table.kafka.take().map(steadfast_kafka::Kafka::drain);
                 table.kafka.is_some() && consumer.is_none_or(|wanted| wanted == name)
@@ -61,8 +81,7 @@ impl Config {
                 let named = consumer.map(|name| format!(" named {name:?}")).unwrap_or_default();
                 return Err(ConfigError::new(format!("has no Kafka consumer{named} to drain; see `steadfast check`")));
             }
-            file.downstreams.retain(|name, _| file.consumers.values().any(|it| it.downstream.as_ref() == Some(name)));
-            Self::build(file, &document).map_err(|mistake| document.locate(mistake))
+            Self::build(file, &document, None).map_err(|mistake| document.locate(mistake))
         };
         read(path.as_ref()).and_then(parse).map_err(|error| error.in_file(path.as_ref()))
     }
@@ -70,35 +89,31 @@ impl Config {
     /// The service that the file describes.
     pub fn into_service(self) -> Service {
         let service = self.admin.into_iter().fold(Service::new(), Service::admin);
-        self.consumers.into_iter().fold(service, |service, consumer| service.consumer(consumer.name, consumer.runner))
+        let service = self.downstreams.into_used().fold(service, |service, (name, it)| service.downstream(name, it));
+        self.consumers.into_iter().map(|consumer| consumer.member).fold(service, Service::member)
     }
 
-    fn build(file: schema::File, document: &Document<'_>) -> Result<Self, Mistake> {
+    fn build(file: schema::File, document: &Document<'_>, stand_in: Option<StandIn<'_>>) -> Result<Self, Mistake> {
         let admin = file.admin.as_ref().map(admin_address).transpose()?;
-        let downstreams = named_downstreams(file.downstreams)?;
+        let mut downstreams = Downstreams::new(file.downstreams, file.health_checks)?;
         if file.consumers.is_empty() {
             let problem =
                 "has no consumer; add a table such as [consumers.billing], with `kafka` or `amqp`, and `http`";
             return Err(Mistake::new("consumers", problem));
         }
         let consumers = file.consumers.into_iter().map(|(name, table)| {
-            Configured::new(&name, table, &downstreams, document).map_err(|mistake| mistake.under("consumers", &name))
+            let configured = Configured::new(&name, table, &mut downstreams, document, stand_in);
+            configured.map_err(|mistake| mistake.under("consumers", &*name))
         });
         let consumers = consumers.collect::<Result<Vec<_>, _>>()?;
-        for downstream in downstreams.keys() {
-            if !consumers.iter().any(|consumer| consumer.downstream.as_ref() == Some(downstream)) {
-                tracing::warn!(downstream, "no consumer uses this downstream; name it in a consumer's `downstream`");
-            }
-        }
-        Ok(Self { admin, consumers })
+        Ok(Self { admin, consumers, downstreams })
     }
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Configured { name, route, downstream, .. } in &self.consumers {
-            let downstream = downstream.as_ref().map(|name| format!(" (downstream {name})")).unwrap_or_default();
-            writeln!(f, "{}", printable(&format!("consumer {name}: {route}{downstream}")))?;
+        for line in self.consumers.iter().flat_map(|consumer| &consumer.summary).chain(&self.downstreams.summary) {
+            writeln!(f, "{}", printable(line))?;
         }
         match self.admin {
             Some(address) => write!(f, "admin server: http://{address}"),
@@ -124,12 +139,4 @@ fn read(path: &Path) -> Result<String, ConfigError> {
 fn admin_address(admin: &schema::Admin) -> Result<SocketAddr, Mistake> {
     let problem = "must be an IP address and a port, such as \"127.0.0.1:9464\"";
     admin.listen.parse().map_err(|_| Mistake::new("admin.listen", problem))
-}
-
-fn named_downstreams(tables: BTreeMap<String, Downstream>) -> Result<BTreeMap<String, Downstream>, Mistake> {
-    let named = tables.into_iter().map(|(name, downstream)| {
-        downstream.validate().map_err(|error| Mistake::from(error).under("downstreams", &name))?;
-        Ok((name.clone(), downstream.name(name)))
-    });
-    named.collect()
 }

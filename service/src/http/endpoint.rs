@@ -7,6 +7,7 @@ use url::{Position, Url};
 const EXAMPLE: &str = "\"http://127.0.0.1:8080/orders\"";
 
 /// A URL, split into what is sent and what may be shown.
+#[derive(Clone)]
 pub(super) struct Endpoint {
     pub uri: Uri,
     pub authorization: Option<HeaderValue>,

@@ -1,7 +1,11 @@
+use std::time::{Duration, SystemTime};
+
 use bytes::Bytes;
 use http_body_util::Full;
-use hyper::Request;
+use humantime_serde::re::humantime::format_rfc3339_millis;
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue, USER_AGENT};
+use hyper::http::request::Builder;
+use hyper::{Method, Request};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use steadfast::Message;
 
@@ -12,6 +16,13 @@ const KEY: HeaderName = HeaderName::from_static("steadfast-key");
 const ORIGIN: HeaderName = HeaderName::from_static("steadfast-origin");
 const PARTITION: HeaderName = HeaderName::from_static("steadfast-origin-partition");
 const OFFSET: HeaderName = HeaderName::from_static("steadfast-origin-offset");
+const TOMBSTONE: HeaderName = HeaderName::from_static("steadfast-tombstone");
+const DEADLINE: HeaderName = HeaderName::from_static("steadfast-deadline");
+const TIMEOUT: HeaderName = HeaderName::from_static("steadfast-timeout-ms");
+const BATCH_SIZE: HeaderName = HeaderName::from_static("steadfast-batch-size");
+const REASON: HeaderName = HeaderName::from_static("steadfast-reason");
+const ERROR: HeaderName = HeaderName::from_static("steadfast-error");
+const ATTEMPTS: HeaderName = HeaderName::from_static("steadfast-attempts");
 
 const AGENT: HeaderValue = HeaderValue::from_static(concat!("steadfast/", env!("CARGO_PKG_VERSION")));
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
@@ -22,6 +33,9 @@ const MAX_KEY_BYTES: usize = 1024;
 const MAX_CONTENT_TYPE_BYTES: usize = 256;
 /// Beside all that is not ASCII. `+` is here because form decoders read it as a space.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'+');
+const ESCAPED_IN_PROSE: &AsciiSet = &ESCAPED.remove(b' ');
+
+pub(super) type Built = Result<Request<Full<Bytes>>, hyper::http::Error>;
 
 /// Lends the payload to the connection without a copy.
 struct Payload(Message);
@@ -32,10 +46,17 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
-pub(super) fn build(endpoint: &Endpoint, message: Message) -> Result<Request<Full<Bytes>>, hyper::http::Error> {
+pub(super) fn health_check(endpoint: &Endpoint) -> Built {
+    start(Method::GET, endpoint).body(Full::default())
+}
+
+pub(super) fn batch(endpoint: &Endpoint, size: usize, time_left: Duration, json: Vec<u8>) -> Built {
+    post(endpoint, time_left).header(CONTENT_TYPE, JSON).header(BATCH_SIZE, size).body(json.into())
+}
+
+pub(super) fn single(endpoint: &Endpoint, message: Message, is_fallback: bool) -> Built {
     let origin = message.origin();
-    let mut request = Request::post(&endpoint.uri)
-        .header(USER_AGENT, AGENT)
+    let mut request = post(endpoint, message.time_left())
         .header(CONTENT_TYPE, declared_type(&message).unwrap_or_else(|| guessed_type(message.payload())))
         // hyper sends no length for an empty body, which some servers answer with 411.
         .header(CONTENT_LENGTH, message.payload().len())
@@ -50,10 +71,36 @@ pub(super) fn build(endpoint: &Endpoint, message: Message) -> Result<Request<Ful
     if let Some(key) = message.key().filter(|key| key.len() <= MAX_KEY_BYTES) {
         request = request.header(KEY, escape(key));
     }
-    if let Some(authorization) = &endpoint.authorization {
-        request = request.header(AUTHORIZATION, authorization);
+    if message.is_tombstone() {
+        request = request.header(TOMBSTONE, "true");
+    }
+    if let Some(reason) = reason(&message, is_fallback) {
+        request = request.header(REASON, reason);
+    }
+    if let Some(cause) = message.cause() {
+        let error = percent_encode(cause.error.trim().as_bytes(), ESCAPED_IN_PROSE).to_string();
+        request = request.header(ATTEMPTS, cause.attempts).header(ERROR, error);
     }
     request.body(Full::new(Bytes::from_owner(Payload(message))))
+}
+
+/// Why a message has come to a fallback or a hook.
+pub(super) fn reason(message: &Message, is_fallback: bool) -> Option<String> {
+    message.cause().map(|cause| cause.reason.to_string()).or_else(|| is_fallback.then(|| "breaker_open".to_owned()))
+}
+
+fn start(method: Method, endpoint: &Endpoint) -> Builder {
+    let request = Request::builder().method(method).uri(&endpoint.uri).header(USER_AGENT, AGENT);
+    endpoint.authorization.iter().fold(request, |request, value| request.header(AUTHORIZATION, value))
+}
+
+/// The deadline comes in two forms: one survives a wait in the service's queue, the other a clock that is off.
+fn post(endpoint: &Endpoint, time_left: Duration) -> Builder {
+    // The formatter panics on a clock that is set before 1970.
+    let deadline = (SystemTime::now() + time_left).max(SystemTime::UNIX_EPOCH);
+    start(Method::POST, endpoint)
+        .header(DEADLINE, format_rfc3339_millis(deadline).to_string())
+        .header(TIMEOUT, u64::try_from(time_left.as_millis()).unwrap_or(u64::MAX))
 }
 
 fn escape(bytes: &[u8]) -> String {

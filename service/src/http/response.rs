@@ -1,33 +1,32 @@
 use std::time::{Duration, SystemTime};
 
 use http_body_util::BodyExt;
+use hyper::Response;
 use hyper::body::{Body, Incoming};
 use hyper::header::{HeaderValue, RETRY_AFTER};
-use hyper::{Response, StatusCode};
 use steadfast::Failure;
 
-const EXCERPT_BYTES: usize = 512;
+use super::statuses::{Answer, StatusClass, Statuses, describe};
+
+pub(super) const EXCERPT_BYTES: usize = 512;
 /// A body is read so that its connection can be used again. Past either bound a new connection is cheaper.
 const MAX_BODY_BYTES: usize = 64 * 1024;
 const MAX_BODY_WAIT: Duration = Duration::from_millis(250);
-/// These retries spend no attempts, so a `Retry-After` of zero or in the past must not make a busy loop.
-const MIN_RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// The status alone decides: a body that is cut off or never ends changes nothing.
-pub(super) async fn judge(response: Response<Incoming>) -> Result<(), Failure> {
+pub(super) async fn judge(statuses: &Statuses, response: Response<Incoming>) -> Result<(), Failure> {
     let (head, body) = response.into_parts();
-    let excerpt = drain(body, if head.status.is_success() { 0 } else { EXCERPT_BYTES }).await;
-    let error = |remedy| describe(head.status, remedy, &excerpt);
-    Err(match head.status.as_u16() {
-        200..=299 => return Ok(()),
-        400 | 409 | 410 | 413 | 415 | 422 => Failure::reject(error("")),
-        429 => Failure::retry_after(retry_after(head.headers.get(RETRY_AFTER), SystemTime::now())),
-        300..=399 => Failure::unavailable(error(" (redirects are not followed; set `http.url` to the final URL)")),
-        401 | 403 => Failure::unavailable(error(" (check the credentials in `http.url`)")),
-        404 | 405 => Failure::unavailable(error(" (check that `http.url` names a path that takes POST)")),
-        502..=504 => Failure::unavailable(error("")),
-        _ => Failure::retry(error("")),
-    })
+    let is_success = statuses.class(head.status) == StatusClass::Success;
+    let excerpt = drain(body, if is_success { 0 } else { EXCERPT_BYTES }).await;
+    let retry_after = retry_after(head.headers.get(RETRY_AFTER), SystemTime::now());
+    statuses.judge(&Answer { status: head.status, retry_after, excerpt: &excerpt })
+}
+
+/// For calls that only pass or fail.
+pub(super) async fn expect_success(response: Response<Incoming>) -> Result<(), Failure> {
+    let (head, body) = response.into_parts();
+    let excerpt = drain(body, EXCERPT_BYTES).await;
+    if head.status.is_success() { Ok(()) } else { Err(Failure::retry(describe(head.status, "", &excerpt))) }
 }
 
 /// Reads the body within bounds, and returns up to `keep` bytes of its start.
@@ -50,20 +49,12 @@ async fn drain(mut body: Incoming, keep: usize) -> Vec<u8> {
     start
 }
 
-fn describe(status: StatusCode, remedy: &str, body: &[u8]) -> String {
-    let name = status.canonical_reason().map(|name| format!(" {name}")).unwrap_or_default();
-    let body = String::from_utf8_lossy(body);
-    let words: Vec<_> = body.split(|c: char| c.is_whitespace() || c.is_control()).filter(|w| !w.is_empty()).collect();
-    let colon = if words.is_empty() { "" } else { ": " };
-    format!("HTTP {}{name}{remedy}{colon}{}", status.as_u16(), words.join(" "))
-}
-
-fn retry_after(header: Option<&HeaderValue>, now: SystemTime) -> Duration {
+fn retry_after(header: Option<&HeaderValue>, now: SystemTime) -> Option<Duration> {
     let parse = |text: &str| match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(now).ok(),
     };
-    header.and_then(|header| parse(header.to_str().ok()?)).unwrap_or_default().max(MIN_RETRY_AFTER)
+    parse(header?.to_str().ok()?)
 }
 
 #[cfg(test)]
@@ -73,6 +64,10 @@ mod tests {
     #[test]
     fn retry_after_takes_seconds_or_a_date_and_is_at_least_a_second() {
         let now = httpdate::parse_http_date("Wed, 21 Oct 2015 07:28:00 GMT").unwrap();
+        let pause = |header: Option<&HeaderValue>| {
+            let (status, retry_after) = (hyper::StatusCode::TOO_MANY_REQUESTS, retry_after(header, now));
+            Statuses::default().judge(&Answer { status, retry_after, excerpt: &[] }).unwrap_err().to_string()
+        };
         for (header, millis) in [
             ("120", 120_000),
             ("2.5", 2500),
@@ -84,8 +79,9 @@ mod tests {
             ("1e99", 1000),
             ("soon", 1000),
         ] {
-            assert_eq!(retry_after(Some(&HeaderValue::from_static(header)), now).as_millis(), millis, "{header}");
+            let expected = Failure::slow_down(Duration::from_millis(millis)).to_string();
+            assert_eq!(pause(Some(&HeaderValue::from_static(header))), expected, "{header}");
         }
-        assert_eq!(retry_after(None, now), Duration::from_secs(1));
+        assert_eq!(pause(None), "slow down for 1s");
     }
 }
