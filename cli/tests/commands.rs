@@ -49,6 +49,24 @@ fn check_prints_a_summary_and_warns_of_an_unused_downstream() {
 }
 
 #[test]
+fn a_downstream_that_only_a_route_or_a_fallback_names_is_in_use() {
+    let config = file(&format!(
+        r#"{VALID}
+        [[consumers.billing.routes]]
+        name = "refunds"
+        when.key = "refund"
+        http.url = "http://127.0.0.1:8080/refunds"
+        downstream = "bank"
+        fallbacks = [{{ http.url = "http://127.0.0.1:8081/refunds", downstream = "spare" }}]
+        [downstreams.bank]
+        [downstreams.spare]"#
+    ));
+    let (code, stdout, stderr) = finish(steadfast("check").arg(config.path()));
+    assert_eq!((code, &*stderr), (Some(0), ""));
+    assert!(stdout.contains("route refunds") && stdout.contains("(downstream spare)"), "{stdout}");
+}
+
+#[test]
 fn a_bad_setting_stops_the_start_with_its_file_line_key_and_remedy() {
     let config = file(&format!("{VALID}retry = {{ jitter = 2 }}"));
     let expected = format!(

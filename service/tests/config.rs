@@ -28,6 +28,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
 fn the_samples_in_the_docs_are_valid() {
     let page = concat!(
         include_str!("../../docs/binary.md"),
+        include_str!("../../docs/binary-policies.md"),
         include_str!("../../docs/kafka-clusters.md"),
         include_str!("../../docs/rabbitmq-clusters.md")
     );
@@ -85,9 +86,126 @@ fn a_bad_consumer_setting_gets_its_line_key_and_remedy() {
         (r#"dedup = { header = "id", ttl = "0s" }"#, "dedup.ttl", "from 1ms"),
         (r#"dedup = { header = "id", max_bytes = 64 }"#, "dedup.max_bytes", "64MiB"),
         (AMQP, "amqp", "remove one"),
+        (r#"retry = { schedule = "linear" }"#, "retry.schedule", "`fibonacci`"),
+        ("retry = { schedule = 1 }", "retry.schedule", "\"fibonacci\""),
+        (r#"retry = { delays = "1s" }"#, "retry.delays", r#"["1s", "1m"]"#),
+        (r#"retry = { delays = ["1s", 5] }"#, "retry.delays[1]", "\"30s\""),
+        (r#"retry = { delays = ["1s"], delay = "1s" }"#, "retry.delays", "remove `delay`"),
+        (r#"retry = { jitter = "some" }"#, "retry.jitter", "\"decorrelated\""),
+        (r#"retry = { max_age = "0s" }"#, "retry.max_age", "from 1ms"),
+        ("retry = { budget = { floor = 0 } }", "retry.budget.floor", "from 0.0001"),
+        ("tenants = { rate = 5 }", "tenants", "key = true"),
+        ("tenants = { key = true, concurrency = 0 }", "tenants.concurrency", "from 1"),
+        ("batch = { size = 0 }", "batch.size", "from 1"),
+        (r#"batch = { wait = "2m" }"#, "batch.wait", "50ms"),
+        (r#"batch = { max_bytes = "1GiB" }"#, "batch.max_bytes", "16MiB"),
+        (r#"unrouted = "skip""#, "unrouted", "remove one"),
+        ("unrouted = true", "unrouted", "\"dead_letter\""),
+        (r#"dead_letters.hook = "me:hunter2@db""#, "dead_letters.hook", "http://"),
+        (r#"dead_letters.hold_keys = "yes""#, "dead_letters.hold_keys", "true or false"),
+        (r#"dead_letters.by_reason.reject = "x""#, "dead_letters.by_reason.reject", "`rejected`"),
+        (r#"dead_letters.by_reason.rejected = "orders""#, "dead_letters.by_reason.rejected", "another name"),
+        (r#"fallbacks = "http://me:hunter2@db""#, "fallbacks", "[{ http ="),
+        (r#"fallbacks = ["http://me:hunter2@db"]"#, "fallbacks[0]", "{ http ="),
+        (r#"fallbacks = [{ http.url = "http://db" }, { http.url = "hunter2" }]"#, "fallbacks[1].http.url", "http://"),
+        (r#"fallbacks = [{ http.url = "http://db", downstream = "x" }]"#, "fallbacks[0].downstream", "[downstreams."),
+        (r#"routes.refunds.http.url = "http://db""#, "routes", "double brackets"),
     ] {
         assert_refused(&[HEADING, KAFKA, HTTP, setting], 4, &format!("consumers.billing.{key}"), remedy);
     }
+}
+
+#[test]
+fn a_bad_list_of_statuses_is_refused() {
+    for (statuses, key, remedy) in [
+        ("reject = 404", "reject", "[404]"),
+        (r#"reject = [404, "4xx"]"#, "reject[1]", "whole number"),
+        ("retry = [99]", "retry", "200 to 599"),
+        ("success = [409], reject = [409]", "reject", "as `success` does"),
+    ] {
+        let http = format!(r#"http = {{ url = "http://db", {statuses} }}"#);
+        assert_refused(&[HEADING, KAFKA, &http], 3, &format!("consumers.billing.http.{key}"), remedy);
+    }
+}
+
+#[test]
+fn a_mistake_in_a_route_is_found_in_that_route() {
+    const ROUTE: &str = "[[consumers.billing.routes]]";
+    const GOOD: [&str; 3] = [r#"name = "b""#, r#"when.key = "k""#, HTTP];
+    for (setting, key, remedy) in [
+        (r#"name = "a""#, "name", "is taken"),
+        (r#"name = "billing""#, "name", "is taken"),
+        (r#"name = "a.retry""#, "name", "no dot"),
+        ("when = {}", "when", "no condition"),
+        (r#"when = { header = "type" }"#, "when.header", "`headers`"),
+        ("when = { headers = { v = 2 } }", "when.headers.v", "text in quotes"),
+        (r#"when = { headers = { "a.b" = [] } }"#, r#"when.headers."a.b""#, "empty list"),
+        ("when = { key = [] }", "when.key", "empty list"),
+        (r#"when = { topic = ["orders", "order"] }"#, "when.topic", "use \"orders\""),
+        ("when = { key = k }", "when.key", "quotes"),
+        (r#"http = { url = "hunter2" }"#, "http.url", "http://"),
+        ("retry = { attempts = 0 }", "retry.attempts", "from 1"),
+        ("tenants = {}", "tenants", "key = true"),
+        (r#"downstream = "bank""#, "downstream", "[downstreams.NAME]"),
+        (r#"fallbacks = [{ http.url = "http://db", batch.size = 0 }]"#, "fallbacks[0].batch.size", "from 1"),
+    ] {
+        let mut lines = vec![HEADING, AMQP, ROUTE, r#"name = "a""#, GOOD[1], HTTP, ROUTE, setting];
+        lines.extend(GOOD.into_iter().filter(|good| good[..4] != setting[..4]));
+        assert_refused(&lines, 8, &format!("consumers.billing.routes[1].{key}"), remedy);
+    }
+    let [name, when, http] = GOOD;
+    assert_refused(&[HEADING, AMQP, ROUTE, name, when], 3, "consumers.billing.routes[0].http", "is missing");
+    let tombstones = [HEADING, AMQP, ROUTE, "when.tombstone = true", name, http];
+    assert_refused(&tombstones, 4, "consumers.billing.routes[0].when.tombstone", "only Kafka");
+    assert_refused(&[HEADING, AMQP, "batch = {}", ROUTE, name, when, http], 3, "consumers.billing.batch", "to a route");
+}
+
+#[test]
+fn settings_that_contradict_each_other_are_refused() {
+    assert_refused(
+        &[HEADING, AMQP, HTTP, "dead_letters.hold_keys = true"],
+        4,
+        "consumers.billing.dead_letters.hold_keys",
+        "`order`",
+    );
+    assert_refused(
+        &["[downstreams.billing]", HEADING, AMQP, HTTP],
+        2,
+        "consumers.billing",
+        "add downstream = \"billing\"",
+    );
+    let fallback = r#"fallbacks = [{ http.url = "http://db", while_open = true, downstream = "pay" }]"#;
+    let shared = ["[downstreams.pay]", HEADING, AMQP, HTTP, r#"downstream = "pay""#, fallback];
+    assert_refused(&shared, 6, "consumers.billing.fallbacks[0].downstream", "name another");
+}
+
+#[test]
+fn the_summary_shows_routes_fallbacks_and_dead_letters_without_secrets() {
+    let text = r#"
+        downstreams.bank.health_check = "http://me:hunter2@bank/health?hunter2"
+        [consumers.billing]
+        kafka = { brokers = "127.0.0.1:9092", topics = ["orders"] }
+        dead_letters = { by_reason.expired = "late", hold_keys = true, hook = "http://me:hunter2@pager/?hunter2" }
+        [[consumers.billing.routes]]
+        name = "refunds"
+        when = { topic = "orders", headers.type = ["refund", "\u001b"] }
+        http.url = "http://me:hunter2@bank/refunds?hunter2"
+        batch.size = 20
+        fallbacks = [{ http.url = "http://me:hunter2@spare/?hunter2", while_open = true, downstream = "bank" }]"#;
+    let config = Config::parse(text).unwrap();
+    let expected = [
+        "consumer billing: kafka orders",
+        r#"  route refunds: topic is "orders", and header type is "refund" or "\u{1b}" -> POST http://bank/refunds in batches of 20"#,
+        "    fallback 1, also while the breaker is open -> POST http://spare/ (downstream bank)",
+        "  anything else -> dead letter",
+        "  dead letters with reason expired -> late",
+        "  dead-letter hook -> POST http://pager/",
+        "  dead letters hold their keys until released",
+        "downstream bank: health check GET http://bank/health",
+        "admin server: off",
+    ];
+    assert_eq!(config.to_string(), expected.join("\n"));
+    assert!(!format!("{config:?}").contains("hunter2"));
 }
 
 #[test]
@@ -149,6 +267,18 @@ fn other_tables_are_checked_too() {
         r#"downstreams."a.b".breaker.failures"#,
         "1",
     );
+    for (setting, key, remedy) in [
+        (r#"health_check = "me:hunter2@db""#, "health_check", "http://"),
+        (r#"health_check = { url = "hunter2" }"#, "health_check", "text in quotes"),
+        (r#"healthcheck = "hunter2""#, "healthcheck", "`health_check`"),
+        ("breaker = { failure_rate = 50 }", "breaker.failure_rate", "to 1.0"),
+        ("breaker = { min_calls = 5 }", "breaker.min_calls", "add `failure_rate`"),
+        ("breaker = { mode = false }", "breaker.mode", "\"disabled\""),
+        ("adaptive_concurrency = true", "adaptive_concurrency", "{ floor = 1 }"),
+        (r#"adaptive_timeout = { floor = "1m" }"#, "adaptive_timeout.floor", "30s or less"),
+    ] {
+        assert_refused(&["[downstreams.pay]", setting], 2, &format!("downstreams.pay.{key}"), remedy);
+    }
     let misspelt = ["[downstreams.payments]", HEADING, KAFKA, HTTP, r#"downstream = "payment""#];
     assert_refused(&misspelt, 5, "consumers.billing.downstream", "use \"payments\"");
     assert_refused(&[HEADING, KAFKA, HTTP, HEADING], 4, "", "once");
@@ -182,7 +312,8 @@ fn huge_and_deeply_nested_files_are_refused() {
 
 #[test]
 fn no_cut_or_damaged_file_causes_a_panic() {
-    let text = [HEADING, KAFKA, "# café", HTTP, r#"retry = { delay = "1s" }"#].join("\n");
+    let route = r#"routes = [{ name = "r", when.key = ["k"], http.url = "http://db" }]"#;
+    let text = [HEADING, KAFKA, "# café", HTTP, r#"retry = { delay = "1s" }"#, route].join("\n");
     for (at, _) in text.char_indices() {
         let _ = Config::parse(&text[..at]);
         for stray in ["\"", "é", "\n", "\\", "]"] {

@@ -137,6 +137,13 @@ async fn a_success_whose_body_never_ends_is_a_success() {
 }
 
 #[tokio::test]
+async fn a_batchs_answer_that_breaks_off_is_no_success() {
+    let message = delivered(TestMessage::new("{}")).await;
+    let server = Server::answering("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\nnot a chunk\r\n").await;
+    assert_kind(&server.handler().post_batch(vec![message]).await.map(drop), &Err(Failure::retry("")));
+}
+
+#[tokio::test]
 async fn connections_are_reused_after_a_body() {
     let server = Server::answering(answer(200, &"x".repeat(40_000))).await;
     let handler = server.handler();

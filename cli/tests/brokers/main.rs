@@ -56,7 +56,7 @@ fn config(source_line: &str, mock: &Mock) -> String {
 }
 
 fn metric(name: &str, value: usize) -> String {
-    format!("steadfast_{name}{{consumer=\"billing\",downstream=\"payments\"}} {value}\n")
+    format!("steadfast_{name}{{consumer=\"billing\"}} {value}\n")
 }
 
 fn orders(count: usize) -> Vec<TestMessage> {
@@ -126,6 +126,46 @@ async fn sigterm_under_load_repeats_nothing<B: InConfig>() {
     assert_eq!(mock.calls().payloads.len(), ORDERS);
 }
 
+async fn a_route_falls_back_and_a_held_key_is_released<B: InConfig>() {
+    let (broker, charges) = (B::create().await, Mock::start().await);
+    let (refunds, spare) = (Mock::start().await, Mock::start().await);
+    refunds.calls().down = true;
+    let (source_line, [to_charges, to_refunds, to_spare]) =
+        (broker.source_line(""), [&charges, &refunds, &spare].map(|mock| &mock.url));
+    let config = format!(
+        r#"
+        [consumers.billing]
+        {source_line}
+        http = {{ url = "{to_charges}" }}
+        order = "key"
+        dead_letters = {{ hold_keys = true }}
+
+        [[consumers.billing.routes]]
+        name = "refunds"
+        when = {{ headers = {{ type = "refund" }} }}
+        http = {{ url = "{to_refunds}" }}
+        fallbacks = [{{ http = {{ url = "{to_spare}" }}, while_open = true }}]
+        "#
+    );
+    let refund = |payload, key| TestMessage::new(payload).key(key).header("type", "refund");
+    let charge = TestMessage::new("charge 422 200").key("ann");
+    broker.publish(&[charge, refund("ann 200", "ann"), refund("bob 200", "bob")]).await;
+    let steadfast = Steadfast::run(&config);
+    steadfast.shows("/consumers/billing/held-keys", r#""key": "ann""#).await;
+    steadfast.shows("/metrics", &metric("degraded_total", 1)).await;
+    assert_eq!(spare.calls().payloads, ["bob 200"]);
+
+    let release = r#"{"key": "ann", "action": "retry"}"#;
+    let response = steadfast.ask("POST", "/consumers/billing/held-keys/release", release).await;
+    assert!(response.contains(r#""released": 1"#), "{response}");
+    let labels = r#"consumer="billing",route="refunds fallback 1",downstream="billing.refunds.fallback-1""#;
+    steadfast.shows("/metrics", &format!("steadfast_route_succeeded_total{{{labels}}} 2\n")).await;
+    steadfast.stop().await;
+    assert_eq!(charges.calls().payloads, ["charge 422 200"; 2]);
+    assert_eq!(spare.calls().payloads, ["bob 200", "ann 200"]);
+    assert_eq!(broker.dead_letters().await.len(), 1);
+}
+
 async fn a_missing_source_exits_with_the_cause<B: InConfig>() {
     let (broker, mock) = (B::create().await, Mock::start().await);
     let mut steadfast = Steadfast::run(&config(&broker.source_line("-missing"), &mock));
@@ -155,6 +195,7 @@ on_both_brokers!(
     each_status_class_has_its_outcome,
     an_outage_is_unready_but_healthy_and_costs_nothing,
     sigterm_under_load_repeats_nothing,
+    a_route_falls_back_and_a_held_key_is_released,
     a_missing_source_exits_with_the_cause,
 );
 
@@ -162,6 +203,8 @@ on_both_brokers!(
 async fn drain_finishes_the_retries_takes_nothing_new_and_exits() {
     let (broker, mock) = (KafkaFixture::create().await, Mock::start().await);
     let config = broker.config(&mock).replace("delay = \"100ms\"", "delay = \"5s\"");
+    let fallback = format!(r#"fallbacks = [{{ http.url = "{}", downstream = "spare" }}]"#, mock.url);
+    let config = format!("{config}{fallback}\n[downstreams.spare]");
     broker.publish(&[TestMessage::new("flaky 500 200")]).await;
     let steadfast = Steadfast::run(&config);
     steadfast.shows("/metrics", &metric("retries_total", 1)).await;

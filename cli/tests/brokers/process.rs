@@ -35,16 +35,22 @@ impl Steadfast {
         String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap()).into_owned()
     }
 
-    /// Waits until the admin server's response, status line included, holds `text`.
-    pub async fn shows(&self, path: &str, text: &str) -> String {
+    /// The admin server's response, status line included.
+    pub async fn ask(&self, method: &str, path: &str, json: &str) -> String {
         let address = || Some(self.log().split_once("/readyz at http://")?.1.split_once('\n')?.0.to_owned());
         eventually("the admin server listens", async || address().is_some()).await;
+        let headers = format!("host: localhost\r\ncontent-type: application/json\r\ncontent-length: {}", json.len());
+        let (mut stream, mut response) = (TcpStream::connect(address().unwrap()).await.unwrap(), String::new());
+        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes()).await.unwrap();
+        stream.read_to_string(&mut response).await.unwrap();
+        response
+    }
+
+    /// Waits until the response to a GET holds `text`.
+    pub async fn shows(&self, path: &str, text: &str) -> String {
         let mut response = String::new();
         eventually(&format!("{path} shows `{text}`"), async || {
-            let mut stream = TcpStream::connect(address().unwrap()).await.unwrap();
-            stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-            response.clear();
-            stream.read_to_string(&mut response).await.unwrap();
+            response = self.ask("GET", path, "").await;
             response.contains(text)
         })
         .await;

@@ -35,6 +35,13 @@ pub(super) fn mismatch(mut path: Vec<Step>, message: &str) -> Mistake {
     let problem = if let Some(field) = message.strip_prefix("missing field ") {
         path.push(field.trim_matches('`').into());
         "is missing; add it".to_owned()
+    } else if key == "by_reason"
+        && let Some((reason, expected)) =
+            message.strip_prefix("unknown variant `").and_then(|rest| rest.rsplit_once("`, expected "))
+    {
+        // Serde's path leaves out a key that is an unknown variant.
+        path.push(reason.into());
+        format!("is not a known reason; use {expected}")
     } else if let Some(expected) = expected {
         if message.starts_with("unknown field") {
             // The library's table does not know of the key that is read beside it.
