@@ -9,7 +9,7 @@ use lapin::options::BasicConsumeOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use serde_json::json;
 use steadfast::testing::{TestMessage, guarantees};
-use steadfast::{Consumer, Downstream, Failure, Message, Order, Retry};
+use steadfast::{Consumer, Downstream, Failure, Message, Order, Retry, Route};
 use steadfast_tests::{Broker, CONSUMER, eventually};
 use tokio::time::sleep;
 
@@ -199,4 +199,29 @@ async fn restarts_with_a_full_buffer_do_not_grow_the_held_queue() {
     }
     let queue = &scene.broker.queue;
     eventually("most are left in the source", async || super::ready(&scene, queue).await >= 3000 - 300 - 256).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn key_order_survives_a_crash_while_a_slow_routes_keys_are_stored_and_others_are_not() {
+    let scene = Scene::new().await;
+    // A third of the keys are all slow, a third all quick, and the rest go back and forth.
+    let is_slow = |n: u32| n.is_multiple_of(3) || (n % 3 == 1 && (n / 600) % 2 == 1);
+    let start = |pause| {
+        let handler = scene.recorded(move |_| async move {
+            sleep(pause).await;
+            Ok(())
+        });
+        let slow = Route::new("slow", handler).when(move |message| is_slow(number(message.payload())));
+        let slow = slow.downstream(Downstream::new("slow").concurrency(4));
+        scene.start(scene.consumer().order(Order::Key).route(slow), async |_| Ok(()))
+    };
+    scene.publish(numbered(0..3000, 600)).await;
+    let running = start(ms(200));
+    running.until("the quick keys have passed the slow ones", |status| status.stats.succeeded >= 900).await;
+    running.crash().await;
+
+    let running = start(ms(1));
+    eventually("each key has ended on its last", async || guarantees::key_order(&scene.evidence().await).is_ok()).await;
+    running.stop().await;
+    guarantees::no_loss(&scene.evidence().await).unwrap();
 }
