@@ -147,10 +147,14 @@ impl Plan {
 impl Settings {
     fn new(rng: &mut Rng, features: Features) -> Self {
         let weather = pick(rng, &[Weather::Calm, Weather::Outage, Weather::Storm, Weather::Storm, Weather::Storm]);
+        // One route's long outage then fills the buffer, unless its messages are set aside.
+        let is_squeezed = features.has(Feature::Routes) && features.wants_small_buffer && rng.bool();
+        let weather = if is_squeezed { Weather::Outage } else { weather };
         let mode = pick(rng, &[Mode::Keyed, Mode::Keyed, Mode::Unordered, Mode::Queue, Mode::Queue, Mode::Partitioned]);
         let needs_order = features.has_any(&[Feature::OrderedQueue, Feature::HeldKeys]);
         let mode = if needs_order && mode != Mode::Partitioned { Mode::Keyed } else { mode };
         let (messages, bytes) = match rng.u8(..if features.wants_small_buffer { 2 } else { 6 }) {
+            _ if is_squeezed => pick(rng, &[(16, 1 << 25), (40, 1 << 25), (50_000, 16_384)]),
             0 if weather != Weather::Calm => (pick(rng, &[1, 2, 7, 40]), 1 << 25),
             1 if weather != Weather::Calm => (50_000, pick(rng, &[1024, 8192])),
             _ => (50_000, 1 << 25),
@@ -160,6 +164,9 @@ impl Settings {
         let delay = ms(pick(rng, &[10, 200, 1000]));
         let cramped = mode == Mode::Partitioned || (small && mode != Mode::Queue);
         let mut outages = outages(rng, weather, cramped);
+        if is_squeezed {
+            outages[0].0.end = outages[0].0.start + secs(200);
+        }
         for (_, symptom) in outages.iter_mut().filter(|(_, symptom)| tiny && !cramped && *symptom == Symptom::Hanging) {
             // Through a buffer this small, calls that hang take too long to add up to a run.
             *symptom = Symptom::Errors;
@@ -172,7 +179,7 @@ impl Settings {
         let parked = pick(rng, &[3, 1000, 1000]);
         let has_storage = mode == Mode::Queue || (parked == 1000 && !features.has(Feature::OrderedQueue));
         Self {
-            can_set_aside: !small || (has_storage && messages >= 40 && bytes >= 1 << 25),
+            can_set_aside: !small || (has_storage && messages >= 16 && bytes >= 16_384),
             features,
             weather,
             mode,
