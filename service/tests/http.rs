@@ -90,7 +90,7 @@ async fn each_status_has_its_result() {
     for (statuses, expected) in [
         (&[200, 201, 202, 204, 299][..], Ok(())),
         (&[400, 409, 410, 413, 415, 422], Err(Failure::reject(""))),
-        (&[429], Err(Failure::retry_after(std::time::Duration::from_secs(7)))),
+        (&[429], Err(Failure::slow_down(std::time::Duration::from_secs(7)))),
         (&[301, 302, 304, 307, 308, 401, 403, 404, 405, 502, 503, 504], Err(Failure::unavailable(""))),
         (&[402, 406, 408, 412, 418, 423, 431, 500, 501, 505, 599, 999], Err(Failure::retry(""))),
     ] {
@@ -134,6 +134,13 @@ async fn an_error_keeps_the_start_of_the_body_as_one_line() {
 async fn a_success_whose_body_never_ends_is_a_success() {
     let server = Server::answering("HTTP/1.1 200 OK\r\ncontent-length: 100\r\n\r\nonly this").await;
     post(server.handler()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_batchs_answer_that_breaks_off_is_no_success() {
+    let message = delivered(TestMessage::new("{}")).await;
+    let server = Server::answering("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\nnot a chunk\r\n").await;
+    assert_kind(&server.handler().post_batch(vec![message]).await.map(drop), &Err(Failure::retry("")));
 }
 
 #[tokio::test]
