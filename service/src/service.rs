@@ -26,8 +26,6 @@ pub struct Service {
 pub(crate) struct Member {
     pub name: String,
     pub runner: Runner,
-    /// The fallbacks that take over from an open breaker, by their names in its status, which does not tell.
-    pub while_open: Vec<String>,
 }
 
 /// Why a service could not start, or did not stop cleanly.
@@ -77,7 +75,7 @@ impl Service {
 
     /// Adds a consumer, under the name that the admin server and errors give it.
     pub fn consumer(self, name: impl Into<String>, runner: Runner) -> Self {
-        self.member(Member { name: name.into(), runner, while_open: Vec::new() })
+        self.member(Member { name: name.into(), runner })
     }
 
     pub(crate) fn member(mut self, member: Member) -> Self {
@@ -106,7 +104,7 @@ async fn supervise(consumers: Vec<Member>, shutdown: impl Future) -> Result<(), 
     let stop = watch::Sender::new(false);
     let mut running: FuturesUnordered<_> = consumers
         .into_iter()
-        .map(|Member { name, runner, .. }| {
+        .map(|Member { name, runner }| {
             let mut stopping = stop.subscribe();
             async move { (name, runner.run_until(stopping.changed()).await) }
         })

@@ -29,6 +29,7 @@ fn the_samples_in_the_docs_are_valid() {
     let page = concat!(
         include_str!("../../docs/binary.md"),
         include_str!("../../docs/binary-policies.md"),
+        include_str!("../../docs/policies.md"),
         include_str!("../../docs/kafka-clusters.md"),
         include_str!("../../docs/rabbitmq-clusters.md")
     );

@@ -43,16 +43,14 @@ struct Handles {
     name: String,
     monitor: Monitor,
     control: Control,
-    while_open: Vec<String>,
 }
 
 impl Fleet {
     pub fn new(members: &[Member], downstreams: BTreeMap<String, Downstream>) -> Self {
-        let consumers = members.iter().map(|Member { name, runner, while_open }| Handles {
+        let consumers = members.iter().map(|Member { name, runner }| Handles {
             name: name.clone(),
             monitor: runner.monitor(),
             control: runner.control(),
-            while_open: while_open.clone(),
         });
         Self { consumers: consumers.collect(), downstreams }
     }

@@ -37,29 +37,18 @@ fn findings(fleet: &Fleet, consumer: &Handles) -> Vec<Finding> {
         Phase::Stopped => Some("stopped"),
     };
     let mut findings: Vec<_> = phase.map(|phase| Finding::NotReady(phase.to_owned())).into_iter().collect();
-    let is_held_back = |route: &RouteStatus| is_held_back(fleet, &status, route);
-    for route in status.routes.iter().filter(|route| stands_in_for(&status, route).is_none() && is_held_back(route)) {
+    for route in status.routes.iter().filter(|route| !route.is_fallback && is_held_back(fleet, &status, route)) {
         let subject = if route.name == consumer.name { String::new() } else { format!("route {} is ", route.name) };
         let cause = format!("because the breaker of downstream {} is open", route.downstream);
-        let stand_in = status.routes.iter().find(|fallback| {
-            consumer.while_open.contains(&fallback.name)
-                && stands_in_for(&status, fallback) == Some(&route.name)
-                && !is_held_back(fallback)
-        });
-        findings.push(match stand_in {
-            Some(fallback) => Finding::Degraded(format!("{subject}degraded, {cause}; {} carries on", fallback.name)),
-            None => Finding::NotReady(format!("{subject}paused, {cause}")),
+        findings.push(if route.is_paused {
+            Finding::NotReady(format!("{subject}paused, {cause}"))
+        } else {
+            Finding::Degraded(format!("{subject}degraded, {cause}; a fallback carries on"))
         });
     }
     let problems = status.problems.iter().map(|(subject, problem)| Finding::NotReady(format!("{subject}: {problem}")));
     findings.extend(problems);
     findings
-}
-
-/// The route whose fallback this is. Only its name tells.
-fn stands_in_for<'a>(status: &Status, fallback: &'a RouteStatus) -> Option<&'a str> {
-    let (route, number) = fallback.name.rsplit_once(" fallback ")?;
-    (number.parse::<u8>().is_ok() && status.routes.iter().any(|other| other.name == route)).then_some(route)
 }
 
 fn is_held_back(fleet: &Fleet, status: &Status, route: &RouteStatus) -> bool {

@@ -75,8 +75,7 @@ impl Configured {
                 Err(Mistake::new(broker, format!("is not in this build; turn on the `{broker}` feature")))
             }
         }?;
-        let Layout { summary, while_open, .. } = layout;
-        Ok(Self { member: Member { name: name.to_owned(), runner, while_open }, summary })
+        Ok(Self { member: Member { name: name.to_owned(), runner }, summary: layout.summary })
     }
 }
 

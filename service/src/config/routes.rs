@@ -21,14 +21,10 @@ pub(super) struct Layout<'a> {
     downstreams: &'a mut Downstreams,
     pub origins: Origins,
     pub summary: Vec<String>,
-    /// See [`Member`](crate::service::Member).
-    pub while_open: Vec<String>,
 }
 
 /// Whose handler is being built.
-struct Owner<'a> {
-    /// Its name in the consumer's status.
-    name: &'a str,
+struct Owner {
     /// The name of its downstream, if it has one to itself.
     own_downstream: String,
     chosen_downstream: Option<String>,
@@ -45,7 +41,7 @@ impl<'a> Layout<'a> {
     ) -> Result<Self, Mistake> {
         inherited.iter().try_for_each(|name| downstreams.find(name).map(drop))?;
         let summary = vec![format!("consumer {consumer}: {origins}")];
-        Ok(Self { consumer, inherited, downstreams, origins, summary, while_open: Vec::new() })
+        Ok(Self { consumer, inherited, downstreams, origins, summary })
     }
 
     pub fn routes(&mut self, tables: Vec<schema::Route>) -> Result<Vec<Route>, Mistake> {
@@ -61,7 +57,6 @@ impl<'a> Layout<'a> {
         let schema::Route { name, when, http, downstream, retry, tenants, batch, fallbacks } = table;
         when.check(&self.origins)?;
         let owner = Owner {
-            name: &name,
             own_downstream: format!("{}.{name}", self.consumer),
             chosen_downstream: downstream.or_else(|| self.inherited.clone()),
             heading: format!("  route {name}: {}", when.words()),
@@ -83,7 +78,7 @@ impl<'a> Layout<'a> {
         // With no routes, one line says it all.
         let heading = self.summary.pop_if(|_| !has_routes).unwrap_or_else(|| "  anything else".to_owned());
         let (name, chosen_downstream) = (self.consumer, self.inherited.clone());
-        self.chain(&Owner { name, own_downstream: name.to_owned(), chosen_downstream, heading }, http, batch, fallbacks)
+        self.chain(&Owner { own_downstream: name.to_owned(), chosen_downstream, heading }, http, batch, fallbacks)
     }
 
     pub fn unrouted(&mut self, rule: Unrouted) -> Unrouted {
@@ -94,7 +89,7 @@ impl<'a> Layout<'a> {
 
     fn chain(
         &mut self,
-        owner: &Owner<'_>,
+        owner: &Owner,
         http: schema::Http,
         batch: Option<schema::Batch>,
         fallbacks: Vec<schema::Fallback>,
@@ -111,7 +106,7 @@ impl<'a> Layout<'a> {
 
     fn fallback(
         &mut self,
-        owner: &Owner<'_>,
+        owner: &Owner,
         behind: &Downstream,
         number: usize,
         table: schema::Fallback,
@@ -129,7 +124,6 @@ impl<'a> Layout<'a> {
         if table.while_open {
             fallback = fallback.while_open();
             heading += ", also while the breaker is open";
-            self.while_open.push(format!("{} fallback {number}", owner.name));
         }
         self.summary.push(line(&heading, &call, chosen));
         Ok(fallback)

@@ -43,7 +43,7 @@ async fn an_open_breaker_is_ready_only_while_a_fallback_carries_on() {
     rig.drained().await;
     assert_eq!(cause(&rig.calls("POST /spare")[0]), [Some("breaker_open"), None, None]);
     let why = "because the breaker of downstream billing is open";
-    rig.readiness_becomes(200, &format!("ready\nbilling: degraded, {why}; billing fallback 2 carries on\n")).await;
+    rig.readiness_becomes(200, &format!("ready\nbilling: degraded, {why}; a fallback carries on\n")).await;
     force_open("billing.fallback-2").await;
     rig.readiness_becomes(503, &format!("billing: paused, {why}\n")).await;
     rig.json("PATCH /downstreams/billing", r#"{"mode": "normal"}"#).await;
