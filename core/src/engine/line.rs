@@ -33,10 +33,10 @@ impl Line {
     }
 
     /// Takes the message that `peek` has just given, and says whether it is a retry.
-    pub fn pop(&mut self, now: Time, pick: Pick) -> Option<(Id, bool)> {
+    pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         match self {
             Self::Single(ready) => ready.pop(pick),
-            Self::Tenants(turns) => turns.pop(now, pick),
+            Self::Tenants(turns) => turns.pop(pick),
         }
     }
 
@@ -65,6 +65,13 @@ impl Line {
 
     pub fn is_behind(&self, tenant: TenantId) -> bool {
         matches!(self, Self::Tenants(turns) if turns.behind.contains(&tenant))
+    }
+
+    pub fn tenants_behind(&self) -> usize {
+        match self {
+            Self::Single(_) => 0,
+            Self::Tenants(turns) => turns.behind.len(),
+        }
     }
 
     pub fn remembers_tenants(&self) -> bool {

@@ -75,10 +75,26 @@ impl<T: Clone> Engine<T> {
             let signal = signals.fold(self.signal(gate, id, &outcome), weightier);
             let previous = self.verdict(gate, id);
             let ended = Ended { call, at: gate.finish(now, member, call, signal), size, mark };
-            self.settle(now, gate, id, outcome, previous, ended);
+            let is_in_doubt = size > 1 && signal.is_failure();
+            self.settle(now, gate, id, self.split_if(is_in_doubt, id, outcome), previous, ended);
             for (id, outcome) in results.by_ref().take(size as usize - 1) {
-                self.settle(now, gate, id, outcome, self.verdict(gate, id), ended);
+                self.settle(now, gate, id, self.split_if(is_in_doubt, id, outcome), self.verdict(gate, id), ended);
             }
+        }
+    }
+
+    /// A batch has one vote at most, so one in which nothing succeeded is halved even if each message has an error of
+    /// its own. Otherwise they would spend their attempts in an outage that never shows.
+    fn split_if(&self, is_in_doubt: bool, id: Id, outcome: Outcome) -> Outcome {
+        let is_untried = || {
+            let slot = &self.slots[id];
+            slot.route == slot.home && slot.attempts.last_failure().is_none()
+        };
+        match outcome {
+            Outcome::Failed { error, unavailable: false, .. } if is_in_doubt && is_untried() => {
+                Outcome::Split { error, refused: false, unavailable: false }
+            }
+            outcome => outcome,
         }
     }
 
@@ -87,7 +103,12 @@ impl<T: Clone> Engine<T> {
         let unavailable = match *outcome {
             Outcome::Succeeded => return Signal::Success,
             Outcome::StoreDown => return Signal::Unavailable,
-            Outcome::Throttled(pause) => return Signal::SlowDown(pause),
+            Outcome::Throttled(pause) => {
+                // A message that always says so must not pause every other, each time that it runs.
+                let slot = &self.slots[id];
+                let is_news = !slot.attempts.has_slowed_down() && self.routes[slot.route].rules.role != Role::Hook;
+                return if is_news { Signal::SlowDown(pause) } else { Signal::Neutral };
+            }
             Outcome::Failed { unavailable, .. } | Outcome::Split { refused: false, unavailable, .. } => unavailable,
             Outcome::Refused { .. } | Outcome::Split { .. } if gate.counts_rejects() => false,
             _ => return Signal::Neutral,
@@ -114,11 +135,12 @@ impl<T: Clone> Engine<T> {
                 self.release(now, id);
             }
             Outcome::Succeeded if route.rules.role != Role::Hook => {
-                route.counts.succeeded += 1;
                 if slot.route != slot.home {
+                    route.counts.degraded += 1;
                     self.stats.degraded += 1;
                 } else {
                     slot.attempts.last_failure().into_iter().for_each(|failed| gate.circuit.confirm(failed));
+                    route.counts.succeeded += 1;
                     self.stats.succeeded += 1;
                 }
                 self.ack(now, id);
@@ -138,16 +160,24 @@ impl<T: Clone> Engine<T> {
 
     fn settle_unfinished(&mut self, now: Time, gate: &Gate, id: Id, outcome: Outcome, previous: Verdict, ended: Ended) {
         let (route_id, is_detour) = (self.slots[id].route, self.slots[id].route != self.slots[id].home);
-        // A fallback that kills the process is found only if the deaths that it causes add up.
-        let is_last = is_detour || self.attempt(id) == self.routes[route_id].max_attempts;
-        let keeps_deaths =
-            is_last && (self.has_fallback_after(route_id) || self.routes[route_id].rules.role == Role::Hook);
+        let is_untried = match outcome {
+Outcome::StoreDown => true,
+Outcome::Deferred(_) => self.suspects.may_meet_stale_claim(now),
+_ => false,
+};
         let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
-        if !keeps_deaths {
+        if !is_untried {
             slot.attempts.survive();
         }
-        if route.rules.retry.max_age.is_some() {
-            slot.attempts.count_age_from(ended.call);
+        // A batch that failed whole, or was cut off, says nothing of this message.
+        if !is_detour && !matches!(outcome, Outcome::Split { .. } | Outcome::Cancelled) {
+            if !matches!(outcome, Outcome::Deferred(_) | Outcome::StoreDown) {
+                let is_rejected = matches!(outcome, Outcome::Refused { .. }) && gate.counts_rejects();
+                slot.attempts.note_call(is_rejected, matches!(outcome, Outcome::Throttled(_)));
+            }
+            if route.rules.retry.max_age.is_some() {
+                slot.attempts.count_age_from(ended.call);
+            }
         }
         match outcome {
             // Another message of its batch was cut off, or may be to blame.
@@ -164,6 +194,14 @@ impl<T: Clone> Engine<T> {
             Outcome::StoreDown => {
                 self.stats.deferred += 1;
                 slot.due = now + STORE_DOWN_WAIT;
+self.wait(now, id);
+}
+            // Waiting is no failure, so the message does not lose its last chance by it.
+            Outcome::Deferred(delay) | Outcome::Throttled(delay)
+                if slot.cause.is_some() && route.rules.role != Role::Hook =>
+            {
+                self.stats.deferred += 1;
+                slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
                 self.wait(now, id);
             }
             outcome if is_detour => {
@@ -189,7 +227,7 @@ impl<T: Clone> Engine<T> {
             }
             Outcome::Refused { reason, error } if !gate.counts_rejects() => {
                 // The dead letter may take long to store, and until then each crash would count against it.
-                slot.attempts.survive();
+                slot.attempts = slot.attempts.acquitted();
                 self.unmark(id, ended.mark);
                 self.give_up(now, id, Cause { reason, attempts: self.attempt(id), error });
             }

@@ -39,6 +39,8 @@ pub(super) struct Suspects {
     pub ready: VecDeque<Id>,
     trial: Option<Trial>,
     probation_ends: Option<Time>,
+    /// When the dedup claims of the process that died have all run out.
+    stale_claims_end: Time,
     marks_calls: bool,
 }
 
@@ -54,6 +56,15 @@ impl Suspects {
         self.probation_ends.filter(|&end| end > now)
     }
 
+    /// Whether a deferral may be a wait for the claim of the call that died, which acquits nobody.
+    pub fn may_meet_stale_claim(&self, now: Time) -> bool {
+        now < self.stale_claims_end
+    }
+
+    pub fn follows_a_crash(&self) -> bool {
+        self.stale_claims_end != Time(0)
+    }
+
     pub fn marks_calls(&self) -> bool {
         self.marks_calls || self.trial.is_some()
     }
@@ -61,7 +72,8 @@ impl Suspects {
 
 impl<T: Clone> Engine<T> {
     pub fn inherit_crashes(&mut self, now: Time, crashes: u32) {
-        self.suspects.probation_ends = Some(now + PROBATION + self.rules.timeout);
+        let end = now + PROBATION + self.rules.timeout;
+        (self.suspects.probation_ends, self.suspects.stale_claims_end) = (Some(end), end);
         if crashes >= MARK_AFTER_CRASHES && !std::mem::replace(&mut self.suspects.marks_calls, true) {
             self.actions.notices.push(super::Notice::Crashes(crashes));
         }
@@ -105,11 +117,20 @@ impl<T: Clone> Engine<T> {
         let is_quiet = self.suspects.trial.is_none() && self.stats.running == 0;
         let Some(position) = self.next_suspect(gates).filter(|_| is_quiet) else { return };
         let id = self.suspects.ready[position];
+        if self.is_past_its_age(now, id) {
+            self.suspects.ready.remove(position);
+            self.has_unseen_work = true;
+            return self.expire(now, id, None);
+        }
         let route = &mut self.routes[self.slots[id].route];
         let gate = &mut *gates[route.rules.gate];
+        if let Some(at) = route.line.turns().map(|turns| turns.allows_at(self.slots[id].tenant)).filter(|&at| at > now)
+        {
+            return route.wake_by(at);
+        }
         if gate.share(route.rules.member) > 0 && gate.pass_rate(now) {
             gate.leave_line(route.rules.member);
-            route.line.turns().into_iter().for_each(|turns| turns.count_start(self.slots[id].tenant));
+            route.line.turns().into_iter().for_each(|turns| turns.count_start(now, self.slots[id].tenant));
             self.suspects.ready.remove(position);
             self.suspects.trial = Some(Trial::Running(id));
             self.start(now, gate, id, &[], true);
@@ -117,7 +138,11 @@ impl<T: Clone> Engine<T> {
     }
 
     pub(super) fn mark(&mut self, id: Id) {
-        self.checkpoint(id, Waiting { attempts: self.slots[id].attempts.if_fatal(), delay: Duration::ZERO });
+        let slot = &self.slots[id];
+        self.checkpoint(
+            id,
+            Waiting { attempts: slot.attempts.if_fatal(slot.route != slot.home), delay: Duration::ZERO },
+        );
     }
 
     /// Stores the message without its mark, where nothing else will.
