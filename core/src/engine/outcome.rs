@@ -154,7 +154,8 @@ impl<T: Clone> Engine<T> {
         if !is_untried {
             slot.attempts.survive();
         }
-        if route.rules.retry.max_age.is_some() {
+        let begins_to_age = route.rules.retry.max_age.is_some() && slot.attempts.first_call().is_none();
+        if begins_to_age {
             slot.attempts.count_age_from(ended.call);
         }
         match outcome {
@@ -167,6 +168,11 @@ impl<T: Clone> Engine<T> {
                     slot.attempts.isolate();
                 }
                 let retry = !is_detour && slot.attempts.last_failure().is_some();
+                if begins_to_age && self.rules.waits_in == WaitsIn::Engine {
+                    // Parking or a handover would otherwise bring it back with no age.
+                    let attempts = slot.attempts;
+                    self.checkpoint(id, Waiting { attempts, ..Waiting::default() });
+                }
                 self.line_up(id, retry);
             }
             outcome if is_detour => {
