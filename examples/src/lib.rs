@@ -37,6 +37,7 @@ async fn call_gateway(order: &Order, attempt: u32) -> std::io::Result<()> {
 #[doc = include_str!("../../docs/routes.md")]
 #[doc = include_str!("../../docs/downstreams.md")]
 #[doc = include_str!("../../docs/dead-letters.md")]
+#[doc = include_str!("../../docs/stores.md")]
 #[doc = include_str!("../../docs/rabbitmq-migration.md")]
 #[doc = include_str!("../../docs/kafka-clusters.md")]
 #[doc = include_str!("../../docs/kafka-migration.md")]
