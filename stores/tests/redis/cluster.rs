@@ -3,7 +3,7 @@
 use super::*;
 
 async fn node() -> Server {
-    let cluster = "cluster-enabled yes\ncluster-port SECOND_PORT\nbind-source-addr 127.0.0.1";
+    let cluster = "cluster-enabled yes\nbind-source-addr 127.0.0.1";
     Server::start(&format!("{cluster}\nrepl-diskless-sync-delay 0\nuser app on >secret {PERMISSIONS}")).await
 }
 
@@ -17,7 +17,7 @@ async fn cluster(size: usize) -> Vec<Server> {
             node.run(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
         }
         for other in &nodes {
-            node.run(&format!("CLUSTER MEET 127.0.0.1 {} {}", other.port.number, other.second_port.number));
+            node.run(&format!("CLUSTER MEET 127.0.0.1 {} {}", other.port.number, other.bus_port.number));
         }
         nodes.push(node);
     }
@@ -45,7 +45,7 @@ fn redirections(nodes: &[Server], kind: &str) -> u64 {
 #[tokio::test]
 async fn it_keeps_the_contract_and_sends_each_key_straight_to_its_node() {
     let (nodes, dead) = (cluster(3).await, server::Port::reserve());
-    let first = store_by(&nodes[0].address());
+    let first = store(&nodes[0].tls_url("app:secret", 0));
     let second = store_by(&format!("127.0.0.1:{},{}", dead.number, nodes[2].address()));
     store_contract::check(&first, &second).await.unwrap();
     for prefix in ["steadfast:{tag}", "steadfast:{}{tag}", "steadfast:}{"] {
@@ -57,7 +57,7 @@ async fn it_keeps_the_contract_and_sends_each_key_straight_to_its_node() {
 
     for node in &nodes {
         node.run("CONFIG SET maxmemory 1");
-        expect_failure(&first, &format!("{} refused (OOM", node.address())).await;
+        expect_failure(&second, &format!("{} refused (OOM", node.address())).await;
         node.run("CONFIG SET maxmemory 0");
     }
     nodes[0].run("ACL SETUSER app -cluster|slots");
@@ -111,7 +111,9 @@ async fn it_finds_the_successor_of_the_only_node_that_it_was_given() {
     let store = store_by(&nodes[0].address());
     nodes[3].run(&format!("CLUSTER REPLICATE {}", id(&nodes[0])));
     expect(&store, 0..100, 1, COMPLETE, Granted).await;
-    until("the replica caught up", async || nodes[3].get::<u32>("DBSIZE") == nodes[0].get::<u32>("DBSIZE")).await;
+    // By INFO, which a replica answers even while it loads.
+    until("the replica caught up", async || nodes[3].count("db0:keys=") == nodes[0].count("db0:keys=")).await;
+    until("it had loaded", async || nodes[3].get::<String>("INFO").contains("master_link_status:up")).await;
     nodes[0].kill();
     expect_failure(&store, &format!("{} cannot be reached", nodes[0].address())).await;
     nodes[3].run("CLUSTER FAILOVER TAKEOVER");

@@ -2,34 +2,24 @@
 
 use super::*;
 
-async fn secured_server(certificates: &str) -> Server {
-    Server::start(&format!(
-        "tls-port SECOND_PORT
-         tls-cert-file {certificates}/broker.pem
-         tls-key-file {certificates}/broker.key
-         tls-ca-cert-file {certificates}/ca.pem
-         requirepass hunter2
-         user app on >hunter2/@ {PERMISSIONS}"
-    ))
-    .await
+async fn secured_server() -> Server {
+    Server::start(&format!("requirepass hunter2\nuser app on >hunter2/@ {PERMISSIONS}")).await
 }
 
 #[tokio::test]
 async fn it_keeps_the_contract_over_tls_with_a_password_and_a_client_certificate() {
-    let folder = variable("STEADFAST_TEST_REDIS_CERTIFICATES");
-    let server = secured_server(&folder).await;
-    let options = format!("ca={folder}/ca.pem&certificate={folder}/client.pem&key={folder}/client.key");
-    let as_user = |account| store(&format!("rediss://{account}@127.0.0.1:{}/2?{options}", server.second_port.number));
+    let server = secured_server().await;
+    let as_user = |account| store(&server.tls_url(account, 2));
     store_contract::check(&as_user("app:hunter2%2F%40"), &as_user(":hunter2")).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_refusal_names_its_remedy_and_no_password() {
-    let folder = variable("STEADFAST_TEST_REDIS_CERTIFICATES");
-    let server = secured_server(&folder).await;
+    let folder = server::certificates();
+    let server = secured_server().await;
     // It repeats the arguments of a command that it does not know.
     let tattler = Server::start("rename-command AUTH ''").await;
-    let (plain, tls) = (server.address(), format!("127.0.0.1:{}", server.second_port.number));
+    let (plain, tls) = (server.address(), format!("127.0.0.1:{}", server.tls_port.number));
     let client = format!("certificate={folder}/client.pem&key={folder}/client.key");
     for (url, remedy) in [
         (format!("redis://{plain}"), "put the password in the URL"),

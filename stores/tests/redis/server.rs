@@ -13,6 +13,10 @@ pub fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; {remedy}"))
 }
 
+pub fn certificates() -> String {
+    variable("STEADFAST_TEST_REDIS_CERTIFICATES")
+}
+
 pub async fn until(what: &str, mut is_so: impl AsyncFnMut() -> bool) {
     let waiting = async {
         while !is_so().await {
@@ -44,20 +48,32 @@ impl Port {
 
 pub struct Server {
     pub port: Port,
-    /// For TLS, or for the cluster's bus.
-    pub second_port: Port,
+    pub tls_port: Port,
+    pub bus_port: Port,
     folder: TempDir,
     process: Option<Child>,
 }
 
 impl Server {
-    /// `SECOND_PORT` in the settings stands for that port.
+    /// Its TLS port requires a client certificate.
     pub async fn start(settings: &str) -> Self {
-        let (port, second_port, folder) = (Port::reserve(), Port::reserve(), tempfile::tempdir().unwrap());
-        let settings = settings.replace("SECOND_PORT", &second_port.number.to_string());
-        let settings = format!("bind 127.0.0.1\nport {}\nsave ''\nlogfile log\n{settings}\n", port.number);
+        let ([port, tls_port, bus_port], folder) = ([(); 3].map(|()| Port::reserve()), tempfile::tempdir().unwrap());
+        let certificates = certificates();
+        let settings = format!(
+            "bind 127.0.0.1
+             port {}
+             tls-port {}
+             cluster-port {}
+             tls-cert-file {certificates}/broker.pem
+             tls-key-file {certificates}/broker.key
+             tls-ca-cert-file {certificates}/ca.pem
+             save ''
+             logfile log
+             {settings}",
+            port.number, tls_port.number, bus_port.number
+        );
         std::fs::write(folder.path().join("redis.conf"), settings).unwrap();
-        let mut server = Self { port, second_port, folder, process: None };
+        let mut server = Self { port, tls_port, bus_port, folder, process: None };
         server.launch().await;
         server
     }
@@ -85,6 +101,12 @@ impl Server {
 
     pub fn address(&self) -> String {
         format!("127.0.0.1:{}", self.port.number)
+    }
+
+    pub fn tls_url(&self, account: &str, database: u8) -> String {
+        let (port, folder) = (self.tls_port.number, certificates());
+        let files = format!("ca={folder}/ca.pem&certificate={folder}/client.pem&key={folder}/client.key");
+        format!("rediss://{account}@127.0.0.1:{port}/{database}?{files}")
     }
 
     pub fn url(&self) -> String {
