@@ -1,6 +1,7 @@
 //! Steadfast beside the bare clients, on real brokers: `scripts/bench`.
 
 mod amqp;
+mod dedup;
 mod kafka;
 mod policies;
 mod report;
@@ -50,6 +51,10 @@ enum Action {
     Waiting(waiting::Options),
     /// Measure each policy and handler form against the defaults instead, and a route beside a hung one.
     Policies(policies::Options),
+    /// Measure the dedup stores and the inbox instead.
+    Dedup(dedup::Options),
+    #[command(hide = true)]
+    Deduplicate { kind: dedup::Kind, contender: Contender, topic: String, run: u32, messages: u32 },
     #[command(hide = true)]
     Apply { setup: Setup, policy: policies::Policy, source: String, run: u32, messages: u32 },
     #[command(hide = true)]
@@ -103,6 +108,11 @@ async fn main() -> Result<ExitCode> {
     let met = match command {
         Some(Action::Waiting(options)) => waiting::measure(options).await?,
         Some(Action::Policies(options)) => policies::measure(options).await?,
+        Some(Action::Dedup(options)) => dedup::measure(options).await?,
+        Some(Action::Deduplicate { kind, contender, topic, run, messages }) => {
+            println!("{}", dedup::run(kind, contender, &topic, run, messages).await?);
+            true
+        }
         Some(Action::Apply { setup, policy, source, run, messages }) => {
             println!("{}", policies::apply(setup, policy, &source, run, messages).await?);
             true

@@ -9,3 +9,7 @@ mod redis;
 pub use self::file::File;
 #[cfg(feature = "redis")]
 pub use self::redis::Redis;
+#[cfg(feature = "postgres")]
+pub mod postgres;
+#[cfg(feature = "postgres")]
+pub use {postgres::Postgres, tokio_postgres};

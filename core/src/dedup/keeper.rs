@@ -142,6 +142,7 @@ impl Keeper {
             if let Err(error) = self.exchange().await {
                 self.report(&error);
                 sleep(RETRY_INTERVAL).await;
+                next_renewal = Instant::now();
                 continue;
             }
             if self.is_down.swap(false, Relaxed) {
@@ -172,7 +173,7 @@ impl Keeper {
         let answers = match answers.await {
             Ok(answers) => answers,
             Err(error) => {
-                self.ledger.lock().fail(batch);
+                self.ledger.lock().fail(batch, waiters);
                 return Err(error);
             }
         };

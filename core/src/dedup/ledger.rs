@@ -67,10 +67,20 @@ impl<W> Ledger<W> {
         self.unmarked -= batch.iter().filter(|request| matches!(request.action, Action::Complete { .. })).count();
     }
 
-    /// Keeps the completions, first in line, and gives up on the rest: a lease ends by itself.
-    pub fn fail(&mut self, batch: Vec<Request>) {
-        batch.into_iter().for_each(|request| self.queue.push_front((request, None)));
-        self.queue.retain(|(request, _)| matches!(request.action, Action::Complete { .. }));
+    /// Takes back a batch that may or may not have been applied, and gives up on every claim that awaits an answer.
+    /// Completions are kept, first in line. So are the oldest releases; the other leases end by themselves.
+    pub fn fail(&mut self, batch: Vec<Request>, waiters: Vec<Option<W>>) {
+        for (request, waiter) in batch.into_iter().zip(waiters) {
+            let action = if waiter.is_some() { Action::Release } else { request.action };
+            self.queue.push_front((Request { action, ..request }, None));
+        }
+        let mut releases = 0..MAX_BATCH;
+        self.queue.retain(|(request, _)| match request.action {
+            Action::Hold(_) => false,
+            Action::Complete { .. } => true,
+            Action::Release => releases.next().is_some(),
+        });
+        self.held.values_mut().for_each(|(_, renewed)| *renewed = Time(0));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,15 +101,19 @@ mod tests {
     }
 
     #[test]
-    fn a_key_keeps_its_order_across_batches_and_only_completions_outlive_a_failure() {
+    fn a_key_keeps_its_order_across_batches_and_a_failure() {
         let (mut ledger, complete) = (Ledger::new(), Action::Complete { ttl: Duration::MAX, result: None });
         let actions = [(9, complete), (9, Action::Release), (1, Action::Release), (9, Action::Release)];
         let requests = (1..).zip(actions).map(|(token, (key, action))| Request { key: Key([key; 16]), token, action });
         requests.clone().for_each(|request| ledger.push(request, None));
         assert_eq!([(); 3].map(|()| tokens(&mut ledger)), [vec![3, 1], vec![2], vec![4]]);
         requests.for_each(|request| ledger.push(request, None));
-        let (batch, _) = ledger.take_batch();
-        ledger.fail(batch);
-        assert_eq!([(); 2].map(|()| tokens(&mut ledger)), [vec![1], vec![]]);
+        let claim = |token| Request { key: Key([5; 16]), token, action: Action::Hold(Duration::MAX) };
+        [5, 6].into_iter().for_each(|token| ledger.push(claim(token), Some(())));
+        let (batch, waiters) = ledger.take_batch();
+        ledger.fail(batch, waiters);
+        let (again, _) = ledger.take_batch();
+        assert_eq!((again.len(), &again[1]), (3, &Request { action: Action::Release, ..claim(5) }));
+        assert_eq!([(); 3].map(|()| tokens(&mut ledger)), [vec![2], vec![4], vec![]]);
     }
 }

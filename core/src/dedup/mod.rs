@@ -21,7 +21,7 @@ pub use inbox::{CommitError, Inbox};
 pub use memory::MemoryStore;
 pub use store::{Action, Answer, MAX_BATCH, MAX_RESULT_BYTES, Request, Store, StoreError, StoreFuture};
 
-use crate::settings::{check_duration, check_range};
+use crate::settings::check_range;
 use crate::{Error, Failure, Message};
 
 type Identify = dyn Fn(&Message) -> Option<Vec<u8>> + Send + Sync;
@@ -38,7 +38,7 @@ pub struct Dedup {
     /// Whether the user chose the store.
     pub(crate) has_store: bool,
     pub(crate) ttl: Duration,
-    lease: Duration,
+    pub(crate) lease: Duration,
     pub(crate) on_duplicate: Option<Arc<OnDuplicate>>,
 }
 
@@ -51,7 +51,7 @@ impl Dedup {
             store: Arc::new(MemoryStore::default()),
             has_store: false,
             ttl: Duration::from_secs(24 * 60 * 60),
-            lease: Duration::from_secs(10),
+            lease: Duration::from_secs(30),
             on_duplicate: None,
         }
     }
@@ -83,7 +83,7 @@ impl Dedup {
         Self { ttl, ..self }
     }
 
-    /// How long an id stays held after its process has died or lost the store; 10 s by default. It is renewed for as
+    /// How long an id stays held after its process has died or lost the store; 30 s by default. It is renewed for as
     /// long as a call runs.
     #[must_use]
     pub fn lease(self, lease: Duration) -> Self {
@@ -118,7 +118,6 @@ impl Dedup {
             let ttl = humantime::format_duration(self.ttl);
             return Err(Error::setting("dedup.ttl", format!("is {ttl}; use a duration from 1ms to 10years")));
         }
-        check_duration("dedup.lease", self.lease)?;
         check_range("dedup.lease", self.lease, Duration::from_secs(1)..=Duration::from_secs(3600))
     }
 }

@@ -58,7 +58,7 @@ pub(crate) struct Rules {
     /// The most messages to park.
     pub parked: usize,
     pub order: Order,
-    /// The longest that any call may take.
+    /// The longest that any call may take, or that its dedup claim may outlive it.
     pub timeout: Duration,
     pub waits_in: WaitsIn,
     /// How long running calls get when their epoch ends.

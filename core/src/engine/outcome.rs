@@ -161,10 +161,10 @@ impl<T: Clone> Engine<T> {
     fn settle_unfinished(&mut self, now: Time, gate: &Gate, id: Id, outcome: Outcome, previous: Verdict, ended: Ended) {
         let (route_id, is_detour) = (self.slots[id].route, self.slots[id].route != self.slots[id].home);
         let is_untried = match outcome {
-Outcome::StoreDown => true,
-Outcome::Deferred(_) => self.suspects.may_meet_stale_claim(now),
-_ => false,
-};
+            Outcome::StoreDown => true,
+            Outcome::Deferred(_) => self.suspects.may_meet_stale_claim(now),
+            _ => false,
+        };
         let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
         if !is_untried {
             slot.attempts.survive();
@@ -194,8 +194,8 @@ _ => false,
             Outcome::StoreDown => {
                 self.stats.deferred += 1;
                 slot.due = now + STORE_DOWN_WAIT;
-self.wait(now, id);
-}
+                self.wait(now, id);
+            }
             // Waiting is no failure, so the message does not lose its last chance by it.
             Outcome::Deferred(delay) | Outcome::Throttled(delay)
                 if slot.cause.is_some() && route.rules.role != Role::Hook =>

@@ -108,11 +108,17 @@ fn assemble<R: Record>(
     let (stations, router) = stations::lay_out(&name, policies, routes, rest, dead_letters.hook);
     let main = &stations[..router.routes.len()];
     let concurrency = main.iter().map(Station::width).sum();
+    let lease = keeper.as_ref().map(|keeper| keeper.dedup.lease);
     let rules = Rules {
         limits: Limits { concurrency, messages: buffer.messages, bytes: buffer.max_bytes() },
         parked: if profile.waiting == WaitsIn::Engine { buffer.parked } else { 0 },
         order,
-        timeout: stations.iter().map(|station| station.downstream.longest_timeout()).max().unwrap_or_default(),
+        timeout: stations
+            .iter()
+            .map(|station| station.downstream.longest_timeout())
+            .chain(lease)
+            .max()
+            .unwrap_or_default(),
         waits_in: if order == Order::None { profile.waiting } else { WaitsIn::Engine },
         grace,
         isolates: main.len() > 1 || main.iter().any(|station| station.tenants.is_some()),

@@ -141,4 +141,3 @@ fn build_dead_letters(table: schema::DeadLetters, summary: &mut Vec<String>) -> 
     }
     Ok(dead_letters)
 }
-
