@@ -32,6 +32,7 @@ struct Session {
     next_offset: i64,
     /// Requeued messages, by due time and offset.
     delayed: BTreeSet<(Instant, i64)>,
+    last_was_retry: bool,
     side_queues: SideQueues,
     events: Vec<Event<Arc<MemoryRecord>>>,
     closed: bool,
@@ -49,6 +50,7 @@ pub(super) async fn serve(state: &watch::Sender<State>, waiting: WaitsIn, link: 
         revoking: false,
         next_offset: 0,
         delayed: BTreeSet::new(),
+        last_was_retry: false,
         side_queues: SideQueues::new(link.limits),
         events: Vec::new(),
         closed: false,
@@ -193,13 +195,24 @@ impl Session {
         }
     }
 
+    /// Retries take turns with the source, as two subscriptions do, so that neither can keep the other out.
     fn next(&mut self, state: &State, now: Instant) -> Option<i64> {
+        if std::mem::take(&mut self.last_was_retry)
+            && let Some(offset) = self.next_unread(state)
+        {
+            return Some(offset);
+        }
         if self.delayed.first().is_some_and(|&(due, _)| due <= now) {
+            self.last_was_retry = true;
             return self.delayed.pop_first().map(|(_, offset)| offset);
         }
         if let Some(offset) = self.side_queues.next(state).filter(|_| self.requeues) {
             return Some(offset);
         }
+        self.next_unread(state)
+    }
+
+    fn next_unread(&mut self, state: &State) -> Option<i64> {
         let mut unread = state.messages.range(self.next_offset..);
         let (&offset, _) = unread.find(|(_, stored)| !self.requeues || stored.waiting.is_none())?;
         self.next_offset = offset + 1;
