@@ -58,7 +58,11 @@ fn the_guarantees_hold_for_every_seed() {
         }));
         outcome.inspect_err(|_| println!("seed {seed} failed with {:?}\n{:?}", plan.settings, plan.layout)).is_err()
     };
-    let failed: Vec<u64> = seeds.filter(fails).take(20).collect();
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let shares = [0, 1].map(|first| seeds.clone().skip(first).step_by(2));
+        let threads = shares.map(|share| scope.spawn(move || Vec::from_iter(share.filter(fails).take(10))));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
     assert!(
         failed.is_empty(),
         "seeds {failed:?} failed; replay one with: STEADFAST_SIM_SEED={} cargo test -p steadfast --test engine every_seed",

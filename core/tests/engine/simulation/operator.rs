@@ -47,7 +47,7 @@ impl World {
             for held in control.held_keys() {
                 let offset: usize = held.origin.rsplit('@').next().unwrap().parse().unwrap();
                 let is_first = self.journal.lock().releases.iter().all(|&(_, earlier, _)| earlier != offset);
-                let release = if is_first && offset % 3 > 0 { Release::Retry } else { Release::Skip };
+                let release = if is_first && !offset.is_multiple_of(3) { Release::Retry } else { Release::Skip };
                 self.mended.lock().extend((offset % 3 == 1).then_some(offset));
                 self.journal.lock().releases.push((Instant::now(), offset, release));
                 assert_eq!(control.release(held.key.unwrap_or_default(), release), 1);

@@ -85,8 +85,9 @@ fn the_outage_is_free(plan: &Plan, run: &Run) -> Result<(), Violation> {
     let concurrency = if settings.features.has(Feature::LiveLimits) { 64 } else { settings.concurrency };
     // Until the breaker opens, each of a run of 25 may use all its attempts.
     let before_opening = (2 * concurrency + 25) * settings.attempts as usize;
-    // `unavailable` spends none, so for that second a delay that stays at 10 ms or less repeats freely.
-    let before_opening = before_opening + if settings.features.has(Feature::Schedules) { 200 } else { 0 };
+    // `unavailable` spends none, so short delays repeat until a quiet second has passed or a chosen trigger trips.
+    let may_repeat = settings.features.has_any(&[Feature::Schedules, Feature::Triggers]);
+    let before_opening = before_opening + if may_repeat { 200 } else { 0 };
     let probes = (4 + (span.end - span.start).as_secs() as usize / 10) * layout.downstreams[0].probes as usize;
     guarantees::outages_are_free(&evidence, run.began + span.start..run.began + span.end, before_opening + probes)
 }

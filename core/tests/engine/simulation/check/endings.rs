@@ -8,7 +8,7 @@ use crate::rig::Mode;
 use crate::simulation::features::Feature;
 use crate::simulation::journal::{Run, Station};
 use crate::simulation::layout::Temper;
-use crate::simulation::plan::Plan;
+use crate::simulation::plan::{Behaviour, Plan};
 use crate::simulation::process::SENT_ELSEWHERE;
 
 pub fn check(plan: &Plan, run: &Run) {
@@ -54,11 +54,10 @@ fn dead_letters_go_where_they_belong(plan: &Plan, run: &Run) {
         assert!(reason != Reason::Unrouted, "{name} had a route");
         assert!(reason != Reason::Expired || route.max_age.is_some(), "{name} expired with no max_age");
         let has_a_rescuer = route.fallbacks.iter().any(|fallback| fallback.temper == Temper::Works);
-        // A message passes over its fallbacks while its id is claimed: by a duplicate, or by the call that it expired behind.
-        let has_twin = plan.arrivals.iter().filter(|other| other.id == sent.id).count() > 1;
-        let may_be_claimed = plan.settings.dedup && (has_twin || reason == Reason::Expired);
+        // A reject gets no fallback, even if it expires while it awaits its verdict.
+        let was_rejected = sent.behaviour == Behaviour::Rejected && plan.settings.features.has(Feature::CountRejects);
         assert!(
-            !has_a_rescuer || !is_for_a_fallback(reason) || may_be_claimed,
+            !has_a_rescuer || !is_for_a_fallback(reason) || was_rejected,
             "{name} never reached the fallback that works"
         );
     }

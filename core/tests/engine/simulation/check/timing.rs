@@ -55,13 +55,15 @@ fn retries_are_on_time(plan: &Plan, run: &Run, route: usize) -> Result<(), Viola
     })
 }
 
-/// The time of the first call is stored with the first retry, so a handover before that starts the count again. So does
-/// an operator's release, and a batch that may have failed whole.
+/// Age counts from the first call whose result was the message's own, which a batch's may not be. That time is stored
+/// with the first retry, so a handover before then starts the count again. So does an operator's release.
 fn no_call_is_past_its_age(plan: &Plan, run: &Run, route: usize, max_age: Duration) {
+    // Dedup may have hidden the rest of a batch from its handler.
+    let hides_batches = plan.settings.dedup && plan.layout.routes[route].batch.is_some();
     let mut by_message = HashMap::<_, Vec<(&Call, &Visit)>>::new();
     run.calls_of(route).for_each(|it| by_message.entry(&it.0.message.payload).or_default().push(it));
     for (payload, calls) in by_message {
-        let (mut first, mut is_stored) = (calls[0].0.started, false);
+        let mut first = None;
         for pair in calls.windows(2) {
             let [(last, visit), (call, _)] = *pair else { continue };
             let is_between = |at| last.started <= at + plan.settings.grace && at <= call.started;
@@ -69,11 +71,9 @@ fn no_call_is_past_its_age(plan: &Plan, run: &Run, route: usize, max_age: Durati
             let mut releases =
                 run.journal.releases.iter().filter(|(at, ..)| (last.started..=call.started).contains(at));
             let released = releases.any(|&(_, offset, _)| run.evidence.published[offset].payload == *payload);
-            is_stored = !released && (is_stored || (!handed_over && visit.of == 1));
-            if released || ((handed_over || visit.of > 1) && !is_stored) {
-                first = call.started;
-            }
-            let age = call.started - first;
+            let was_its_own = call.attempt > last.attempt || (visit.of == 1 && !hides_batches);
+            first = first.or((was_its_own && !handed_over).then_some(last.started)).filter(|_| !released);
+            let age = first.map_or(Duration::ZERO, |first| call.started - first);
             assert!(age <= max_age, "{} was called at the age of {age:?}", payload.escape_ascii());
         }
     }
