@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::parking::LONG_WAIT;
 use super::ready::Pick;
 use super::route::Role;
-use super::slot::{Stage, Tenure};
+use super::slot::{Mark, Stage, Tenure};
 use super::{Engine, Gates, Id, Notice, RouteId, flow};
 use crate::BreakerState;
-use crate::adapter::{Cause, Command, Letter, Reason};
+use crate::adapter::{Cause, Command, Letter, Reason, WaitsIn};
 use crate::downstream::Gate;
 use crate::policy::breaker::Admits;
 use crate::time::Time;
@@ -69,6 +70,25 @@ impl<T: Clone> Engine<T> {
             self.suspect(now, id);
         } else {
             self.line_up(id, false);
+        }
+    }
+
+    /// A short wait keeps its place in the chain. Two duplicates that each began again would take the dedup claim
+    /// from each other for ever.
+    pub(super) fn wait_at_fallback(&mut self, now: Time, id: Id, mark: Mark) {
+        let slot = &self.slots[id];
+        let may_hold = match self.rules.waits_in {
+            WaitsIn::Engine => true,
+            WaitsIn::Broker { max_hold } => slot.due < slot.arrived + max_hold / 2,
+        };
+        if may_hold && slot.tenure == Tenure::Owned && slot.due <= now + LONG_WAIT {
+            if self.rules.waits_in == WaitsIn::Engine {
+                self.store_with_followers(id);
+            }
+            self.unmark(id, mark);
+            self.schedule(now, id);
+        } else {
+            self.wait(now, id);
         }
     }
 

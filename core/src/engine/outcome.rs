@@ -188,7 +188,7 @@ impl<T: Clone> Engine<T> {
             {
                 self.stats.deferred += 1;
                 slot.due = now + delay.clamp(MIN_DEFERRAL, MAX_DELAY);
-                self.wait(now, id);
+                self.wait_at_fallback(now, id, ended.mark);
             }
             outcome if is_detour => {
                 if let Outcome::Failed { error, .. } | Outcome::Refused { error, .. } = outcome {
