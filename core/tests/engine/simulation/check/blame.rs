@@ -8,7 +8,7 @@ use steadfast::testing::guarantees::{self, Evidence, Violation};
 
 use crate::simulation::features::Feature;
 use crate::simulation::journal::Run;
-use crate::simulation::plan::{LENGTH, Plan, Settings, Weather};
+use crate::simulation::plan::{LENGTH, Plan, Settings, Symptom, Weather};
 
 pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violation> {
     let settings = &plan.settings;
@@ -42,7 +42,7 @@ pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violatio
         !is_excused && !rescued.contains(&message.payload) && !expired.contains(&message.payload)
     });
     guarantees::poison_is_contained(&judged, is_poison)?;
-    if settings.weather == Weather::Outage && !spends_attempts_in_outages(settings) {
+    if settings.weather == Weather::Outage && !spends_attempts_in_outages(settings) && !is_a_blip_to_batches(settings) {
         the_outage_is_free(plan, run)?;
     }
     Ok(())
@@ -51,6 +51,14 @@ pub fn check(plan: &Plan, run: &Run, evidence: &Evidence) -> Result<(), Violatio
 /// A breaker that is disabled or only measures refunds nothing.
 fn spends_attempts_in_outages(settings: &Settings) -> bool {
     settings.features.has(Feature::LiveModes) && !settings.outages.is_empty()
+}
+
+/// Each halving of a batch that hangs takes a timeout, so with few slots a short outage ends before it makes a run.
+fn is_a_blip_to_batches(settings: &Settings) -> bool {
+    let (span, symptom) = &settings.outages[0];
+    let has_few_slots = settings.concurrency <= 2 || settings.features.has(Feature::AdaptiveConcurrency);
+    let is_short = span.end - span.start <= 10 * settings.timeout;
+    settings.features.has(Feature::Batches) && *symptom == Symptom::Hanging && has_few_slots && is_short
 }
 
 /// Plain errors look like poison where too few messages get tried. An outage too short to open the breaker may cost
