@@ -177,3 +177,17 @@ async fn a_message_that_hangs_its_batch_does_not_expire_the_others() {
     assert!(rig.drains_within(secs(600)).await);
     assert_eq!(rig.broker.dead_letters().len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn batches_too_small_to_vote_still_show_an_outage() {
+    let rig = Rig::new(Mode::Unordered);
+    rig.burst("ok", 30);
+    let history = rig.history.clone();
+    let ends = rig.began + secs(600);
+    let handler = Handler::batch(decode::raw, Batch::new(3, ms(10)), async move |messages: Vec<Message>| {
+        let result = || if Instant::now() < ends { error() } else { Ok(()) };
+        Ok(Vec::from_iter(messages.iter().map(|message| history.begin(message).end(result()))))
+    });
+    let running = Running::new(rig.consumer().retry(hasty().attempts(1)).handler(handler));
+    assert_eq!(rig.finish(running, secs(620)).await.dead_letters, []);
+}
