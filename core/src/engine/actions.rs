@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::outcome::STORE_DOWN_WAIT;
 use super::route::Role;
+use super::setbacks::STORE_DOWN_WAIT;
 use super::{Engine, Id, Outcome, RouteId};
 use crate::CallResult;
 use crate::adapter::{Cause, Command};

@@ -17,6 +17,7 @@ mod outcome;
 mod parking;
 mod ready;
 mod route;
+mod setbacks;
 mod shelf;
 mod slot;
 mod slots;
