@@ -41,4 +41,5 @@ async fn call_gateway(order: &Order, attempt: u32) -> std::io::Result<()> {
 #[doc = include_str!("../../docs/kafka-clusters.md")]
 #[doc = include_str!("../../docs/kafka-migration.md")]
 #[doc = include_str!("../../docs/rabbitmq-clusters.md")]
+#[doc = include_str!("../../docs/postgres.md")]
 struct Docs;

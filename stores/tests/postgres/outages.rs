@@ -78,5 +78,6 @@ async fn a_database_that_is_down_pauses_consumption_and_spends_nothing() {
     };
     let stats = runner.run_until(script).await.unwrap();
     assert_eq!(broker.dead_letters(), []);
+    assert_eq!(stats.failed, 1, "only the call that lost its connection in the handler has failed");
     assert_eq!((stats.succeeded, database.count("effects").await, database.marks().await), (52, 52, 52));
 }
