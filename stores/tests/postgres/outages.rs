@@ -70,6 +70,7 @@ async fn a_database_that_is_down_pauses_consumption_and_spends_nothing() {
         cut.send_replace(true);
         (0..50).for_each(|number| publish(&broker, &number.to_string()));
         eventually("it pauses", async || monitor.status().breaker == BreakerState::Open).await;
+        eventually("it says why", async || monitor.status().problems.contains_key("dedup")).await;
         assert_says(&monitor.status().problems["dedup"], &["PostgreSQL at 127.0.0.1:", "running and reachable"]);
         tokio::time::sleep(Duration::from_secs(1)).await;
         relay.set(Link::Open);
