@@ -8,6 +8,8 @@ mod lease;
 mod link;
 mod parked;
 mod retry_state;
+#[cfg(feature = "tls")]
+pub mod tls;
 
 use std::future::Future;
 use std::time::Duration;
