@@ -200,6 +200,23 @@ on_both_brokers!(
 );
 
 #[tokio::test]
+async fn a_file_store_drops_duplicates_after_a_restart_but_not_what_failed() {
+    let (broker, mock, folder) = (AmqpFixture::create().await, Mock::start().await, tempfile::tempdir().unwrap());
+    let store = format!(r#"header = "event-id", store = '{}'"#, folder.path().join("dedup.db").display());
+    let config = broker.config(&mock).replace(r#"header = "event-id""#, &store);
+    let messages = ["paid 200", "refused 422 200"].map(|script| TestMessage::new(script).header("event-id", script));
+    for other_outcome in ["dead_letters_total", "duplicates_total"] {
+        broker.publish(&messages).await;
+        let steadfast = Steadfast::run(&config);
+        steadfast.shows("/metrics", &metric("succeeded_total", 1)).await;
+        steadfast.shows("/metrics", &metric(other_outcome, 1)).await;
+        steadfast.stop().await;
+    }
+    mock.calls().payloads.sort();
+    assert_eq!(mock.calls().payloads, ["paid 200", "refused 422 200", "refused 422 200"]);
+}
+
+#[tokio::test]
 async fn drain_finishes_the_retries_takes_nothing_new_and_exits() {
     let (broker, mock) = (KafkaFixture::create().await, Mock::start().await);
     let config = broker.config(&mock).replace("delay = \"100ms\"", "delay = \"5s\"");
