@@ -43,7 +43,7 @@ pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handle
     let mut adapter = JoinSet::new();
     adapter.spawn(source.run(link));
     let mut grace_ends = None;
-    poll_fn(|cx| {
+    let ended = poll_fn(|cx| {
         if let Poll::Ready(ended) = adapter.poll_join_next(cx) {
             return Poll::Ready(joined(ended));
         }
@@ -62,12 +62,15 @@ pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handle
             _ => Poll::Pending,
         }
     })
-    .await?;
-    let stats = driver.lock().end();
+    .await;
+    let ended = ended.map(|()| driver.lock().end());
+    let close_by = driver.lock().close_by;
+    // A failure cuts off the calls at once. It leaves messages unacknowledged, so the marks matter most then.
+    let _driver = ended.is_ok().then_some(driver);
     if let Some(keeper) = keeper {
-        let close_by = driver.lock().close_by;
         keeper.flush(close_by.map_or(CLOSE_TIMEOUT, |deadline| deadline.since(Time::now()))).await;
     }
+    let stats = ended?;
     let Stats { succeeded, dead_lettered, cut_off, .. } = stats;
     tracing::info!(consumer = name, succeeded, dead_lettered, cut_off, "stopped");
     Ok(stats)

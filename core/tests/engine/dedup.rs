@@ -3,12 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use steadfast::dedup::{Answer, IdPart, MemoryStore, Request, Store, StoreFuture};
-use steadfast::testing::{TestMessage, store_contract};
-use steadfast::{Batch, Dedup, Downstream, Failure, Handler, Message, decode};
-use tokio::time::{Instant, sleep};
+use steadfast::adapter::{Link, Profile, Source};
+use steadfast::dedup::{Action, Answer, IdPart, Key, MemoryStore, Request, Store, StoreFuture};
+use steadfast::testing::{MemoryBroker, TestMessage, store_contract};
+use steadfast::{Batch, Consumer, Dedup, Downstream, Error, Failure, Handler, Message, decode};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::rig::*;
 
@@ -170,6 +172,33 @@ async fn a_lease_lasts_as_long_as_its_call_and_a_stop_leaves_every_mark_stored()
     slow.finish(first, secs(601)).await;
     assert!(other.drains_within(secs(1)).await);
     assert_eq!((second.stop().await.unwrap().duplicates, other.history.calls().len()), (1, 0));
+}
+
+/// A source that fails for good after this long.
+struct Doomed(MemoryBroker, Duration);
+
+impl Source for Doomed {
+    type Record = <MemoryBroker as Source>::Record;
+
+    fn profile(&self, consumer: &str) -> Result<Profile, Error> {
+        self.0.profile(consumer)
+    }
+
+    async fn run(self, link: Link<Self::Record>) -> Result<(), Error> {
+        timeout(self.1, self.0.run(link)).await.map_err(|_| Error::setting("source", "is gone"))?
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_source_that_fails_leaves_every_mark_stored() {
+    let rig = Rig::new(Mode::Queue);
+    rig.publish(with_id("order"));
+    let store = Remote::new(rig.began + ms(50)..rig.began + secs(2), false);
+    let consumer = Consumer::new("billing", Doomed(rig.broker.clone(), secs(1)));
+    let runner = consumer.dedup(Dedup::header("id").store(store.clone())).raw(|_| succeed_after(ms(100)));
+    assert!(runner.run_until(std::future::pending::<()>()).await.is_err());
+    let ask = [Request { key: Key::new("billing", b"1"), token: 0, action: Action::Release }];
+    assert_eq!(store.store.apply(&ask).await.unwrap(), [Answer::Done(None)]);
 }
 
 #[tokio::test(start_paused = true)]
