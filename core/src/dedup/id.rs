@@ -17,7 +17,7 @@ pub enum IdPart {
     /// A field of a JSON payload, by names joined with dots. A string counts as its text, `null` as missing, and
     /// anything else as it was written.
     Field(String),
-    /// RabbitMQ's `message_id` property.
+    /// RabbitMQ's `message_id` property, or without one the header `message-id`.
     MessageId,
     /// The message's key. Alone, it makes every later message of a key a duplicate.
     Key,
@@ -64,7 +64,8 @@ impl IdPart {
         let value = match self {
             Self::Header(name) => message.header(name)?,
             Self::Field(path) => field(message.payload(), path)?,
-            Self::MessageId => message.header("message-id")?,
+            // The property comes before any header of that name, which other messages may share.
+            Self::MessageId => message.headers().into_iter().find(|header| header.name == b"message-id")?.value?,
             Self::Key => message.key()?.into(),
             Self::Position => {
                 let Origin { source, partition, offset } = message.origin();

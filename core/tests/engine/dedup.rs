@@ -202,6 +202,18 @@ async fn a_source_that_fails_leaves_every_mark_stored() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_header_does_not_replace_the_message_id() {
+    let rig = Rig::new(Mode::Queue);
+    // The property comes first among a record's headers.
+    for id in ["1", "2"] {
+        rig.publish(TestMessage::new(id).header("message-id", id).header("message-id", "forwarded"));
+    }
+    let running = rig.start(rig.consumer().dedup(Dedup::of([IdPart::MessageId])), fail_bad);
+    assert!(rig.drains_within(secs(1)).await);
+    assert_eq!(running.stop().await.unwrap().succeeded, 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_crash_frees_its_ids_when_their_leases_end() {
     let (rig, store) = (Rig::new(Mode::Queue), Remote::healthy());
     rig.publish(with_id("order"));
