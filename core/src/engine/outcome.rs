@@ -175,7 +175,8 @@ impl<T: Clone> Engine<T> {
                 let is_rejected = matches!(outcome, Outcome::Refused { .. }) && gate.counts_rejects();
                 slot.attempts.note_call(is_rejected, matches!(outcome, Outcome::Throttled(_)));
             }
-            if route.rules.retry.max_age.is_some() {
+            // A store that is down let no call start.
+            if route.rules.retry.max_age.is_some() && !matches!(outcome, Outcome::StoreDown) {
                 slot.attempts.count_age_from(ended.call);
             }
         }

@@ -146,6 +146,18 @@ async fn a_store_that_fails_or_hangs_pauses_consumption_and_costs_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_store_that_is_down_does_not_start_the_age_of_a_message() {
+    for mode in MODES {
+        let rig = Rig::new(mode);
+        rig.publish(with_id("order"));
+        let dedup = Dedup::header("id").store(Remote::new(rig.began..rig.began + secs(60), false));
+        let running = rig.start(rig.consumer().retry(hasty().max_age(secs(5))).dedup(dedup), fail_bad);
+        let evidence = rig.finish(running, secs(100)).await;
+        assert_eq!((evidence.calls.len(), evidence.dead_letters.len()), (1, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_completion_that_fails_is_sent_again_and_the_handler_is_not() {
     let rig = Rig::new(Mode::Keyed);
     ["original", "duplicate"].into_iter().for_each(|name| rig.broker.publish(with_id(name).key("a")));
