@@ -21,6 +21,11 @@ pub enum Error {
          again; check that the broker is reachable"
     )]
     Unconfirmed(Duration),
+    /// The dedup store did not take this many successes before the deadline for stopping.
+    #[error(
+        "the dedup store did not record {0} of the last successes, so their duplicates would run; check that it is reachable"
+    )]
+    Unmarked(usize),
     /// A handler's [result](crate::Message::set_result) of this many bytes was not kept.
     #[error("a result of {0} bytes is over the limit of 64 KiB; store it elsewhere, and leave a reference to it")]
     ResultTooLarge(usize),

@@ -29,6 +29,7 @@ pub(crate) enum Kind {
     Unrouted(&'static str),
     Skipped,
     Duplicate,
+    Busy,
     StoreDown,
 }
 
@@ -88,6 +89,7 @@ impl fmt::Display for Failure {
             Kind::SlowDown(pause) => return write!(f, "slow down for {pause:?}"),
             Kind::Unrouted(why) => return f.write_str(why),
             Kind::Skipped => return f.write_str("skipped"),
+            Kind::Busy => return f.write_str("a duplicate is in progress"),
             Kind::StoreDown => return f.write_str("the dedup store is down"),
             Kind::Duplicate => return f.write_str("duplicate"),
             Kind::Error(error) | Kind::Unavailable(error) | Kind::Rejected(error) | Kind::Malformed(error) => &**error,

@@ -91,7 +91,7 @@ fn a_bad_consumer_setting_gets_its_line_key_and_remedy() {
         (r#"dedup = { header = "id", store = "redis://:hunter2@db:x" }"#, "dedup.store", "redis://"),
         (r#"dedup = { header = "id", store = "host=db.local password=hunter2" }"#, "dedup.store", "names no store"),
         (r#"dedup = { header = "id", store = "10.0.0.1:6379" }"#, "dedup.store", "names no store"),
-        (r#"dedup = { header = "id", store = "Memory" }"#, "dedup.store", "names no store"),
+        (r#"dedup = { header = "id", store = "cache.internal" }"#, "dedup.store", "names no store"),
         (r#"dedup = { header = "id", store = "a.db", max_bytes = "1MiB" }"#, "dedup.max_bytes", "remove it"),
         (r#"dedup = { header = "id", ttl = "0s" }"#, "dedup.ttl", "from 1ms"),
         (r#"dedup = { header = "id", max_bytes = 64 }"#, "dedup.max_bytes", "64MiB"),

@@ -10,16 +10,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ledger::Ledger;
 use super::{Action, Answer, Dedup, Key, Request, Store, StoreError};
-use crate::Message;
 use crate::adapter::Health;
 use crate::time::Time;
+use crate::{Error, Message};
 
+const MOST_LANES: usize = 16;
 const SUBJECT: &str = "dedup";
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a store that is down is tried.
@@ -30,12 +33,40 @@ pub(crate) struct Keeper {
     pub dedup: Dedup,
     consumer: String,
     health: Health,
-    ledger: Mutex<Ledger<oneshot::Sender<Answer>>>,
+    lanes: Vec<Lane>,
     tokens: AtomicU64,
+    warned_of_no_id: AtomicBool,
+}
+
+/// A share of the keys, with one batch on its way at a time.
+#[derive(Default)]
+struct Lane {
+    ledger: Mutex<Ledger<oneshot::Sender<Answer>>>,
     has_work: Notify,
     is_idle: Notify,
     is_down: AtomicBool,
-    warned_of_no_id: AtomicBool,
+}
+
+impl Lane {
+    fn send(&self, request: Request, waiter: Option<oneshot::Sender<Answer>>) {
+        let mut ledger = self.ledger.lock();
+        let was_empty = ledger.is_empty();
+        ledger.push(request, waiter);
+        drop(ledger);
+        if was_empty {
+            self.has_work.notify_one();
+        }
+    }
+
+    async fn flushed(&self) {
+        loop {
+            let idle = self.is_idle.notified();
+            if Some(self.ledger.lock()).is_some_and(|ledger| ledger.is_empty() && ledger.unmarked() == 0) {
+                break;
+            }
+            idle.await;
+        }
+    }
 }
 
 /// An id that has been asked for. Dropping it releases the id, if that was granted.
@@ -74,14 +105,11 @@ pub(crate) async fn sweep(store: Arc<dyn Store>) {
 impl Keeper {
     pub fn new(dedup: Dedup, consumer: &str, health: Health) -> Self {
         Self {
+            lanes: (0..dedup.store.lanes().clamp(1, MOST_LANES)).map(|_| Lane::default()).collect(),
             dedup,
             consumer: consumer.to_owned(),
             health,
-            ledger: Mutex::new(Ledger::new()),
             tokens: AtomicU64::new(fastrand::u64(..)),
-            has_work: Notify::new(),
-            is_idle: Notify::new(),
-            is_down: AtomicBool::new(false),
             warned_of_no_id: AtomicBool::new(false),
         }
     }
@@ -99,12 +127,12 @@ impl Keeper {
     pub fn claim(&self, key: Key) -> Claim<'_> {
         let token = self.tokens.fetch_add(1, Relaxed);
         let request = Request { key, token, action: Action::Hold(self.dedup.lease) };
-        self.ledger.lock().hold(Time::now(), key, token);
+        self.lane(key).ledger.lock().hold(Time::now(), key, token);
         if self.dedup.store.is_instant() {
             return Claim { keeper: self, key, token, answer: Ok(self.apply_at_once(request)) };
         }
         let (sender, answer) = oneshot::channel();
-        self.send(request, Some(sender));
+        self.lane(key).send(request, Some(sender));
         Claim { keeper: self, key, token, answer: Err(answer) }
     }
 
@@ -112,51 +140,56 @@ impl Keeper {
         self.dedup.store.apply(&[request]).now_or_never()?.ok()?.pop()
     }
 
-    fn send(&self, request: Request, waiter: Option<oneshot::Sender<Answer>>) {
-        let mut ledger = self.ledger.lock();
-        let was_empty = ledger.is_empty();
-        ledger.push(request, waiter);
-        drop(ledger);
-        if was_empty {
-            self.has_work.notify_one();
+    fn lane(&self, key: Key) -> &Lane {
+        &self.lanes[usize::from(key.0[0]) % self.lanes.len()]
+    }
+
+    /// Shows an inbox's problem in the consumer's status until the store answers again.
+    pub fn report(&self, error: &StoreError) {
+        self.report_on(&self.lanes[0], error);
+    }
+
+    fn report_on(&self, lane: &Lane, error: &StoreError) {
+        let error = error.to_string().replace(char::is_control, " ");
+        self.health.problem(SUBJECT, format!("the dedup store failed: {error}"));
+        lane.is_down.store(true, Relaxed);
+        lane.has_work.notify_one();
+    }
+
+    /// The tasks serve the store until they are dropped.
+    pub fn start(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
+        for lane in 0..self.lanes.len() {
+            let keeper = Arc::clone(self);
+            tasks.spawn(async move { keeper.serve(&keeper.lanes[lane]).await });
         }
     }
 
-    /// Shows the problem in the consumer's status until the store answers again.
-    pub fn report(&self, error: &StoreError) {
-        let error = error.to_string().replace(char::is_control, " ");
-        self.health.problem(SUBJECT, format!("the dedup store failed: {error}"));
-        self.is_down.store(true, Relaxed);
-        self.has_work.notify_one();
-    }
-
-    /// Serves the store for as long as it is polled.
-    pub async fn run(self: Arc<Self>) {
+    /// The first batch may be empty, which shows a wrong address before any message needs the store.
+    async fn serve(&self, lane: &Lane) {
         let (lease, mut next_renewal) = (self.dedup.lease, Instant::now());
-        // The first batch may be empty, which shows a wrong address before any message needs the store.
+        let renew = |next_renewal: &mut Instant| {
+            *next_renewal = Instant::now() + lease / 4;
+            lane.ledger.lock().renew(Time::now(), lease);
+        };
         loop {
-            if Instant::now() >= next_renewal {
-                next_renewal = Instant::now() + lease / 4;
-                self.ledger.lock().renew(Time::now(), lease);
-            }
-            if let Err(error) = self.exchange().await {
-                self.report(&error);
+            if let Err(error) = self.exchange(lane).await {
+                self.report_on(lane, &error);
                 sleep(RETRY_INTERVAL).await;
-                next_renewal = Instant::now();
+                renew(&mut next_renewal);
                 continue;
             }
-            if self.is_down.swap(false, Relaxed) {
+            if lane.is_down.swap(false, Relaxed) && !self.lanes.iter().any(|other| other.is_down.load(Relaxed)) {
                 self.health.resolved(SUBJECT);
             }
-            while self.ledger.lock().is_empty() && !self.is_down.load(Relaxed) {
-                self.is_idle.notify_waiters();
+            if Instant::now() >= next_renewal {
+                renew(&mut next_renewal);
+            }
+            while lane.ledger.lock().is_empty() && !lane.is_down.load(Relaxed) {
+                lane.is_idle.notify_waiters();
                 tokio::select! {
                     biased;
-                    () = self.has_work.notified() => {}
-                    () = sleep_until(next_renewal) => {
-                        next_renewal = Instant::now() + lease / 4;
-                        self.ledger.lock().renew(Time::now(), lease);
-                    }
+                    () = lane.has_work.notified() => {}
+                    () = sleep_until(next_renewal) => renew(&mut next_renewal),
                 }
             }
             // The calls that were just answered will soon have more to say.
@@ -164,8 +197,8 @@ impl Keeper {
         }
     }
 
-    async fn exchange(&self) -> Result<(), StoreError> {
-        let (batch, waiters) = self.ledger.lock().take_batch();
+    async fn exchange(&self, lane: &Lane) -> Result<(), StoreError> {
+        let (batch, waiters) = lane.ledger.lock().take_batch();
         let answers = ask(async {
             let answers = self.dedup.store.apply(&batch).await?;
             if answers.len() == batch.len() { Ok(answers) } else { Err("it did not answer each request".into()) }
@@ -173,11 +206,11 @@ impl Keeper {
         let answers = match answers.await {
             Ok(answers) => answers,
             Err(error) => {
-                self.ledger.lock().fail(batch, waiters);
+                lane.ledger.lock().fail(batch, waiters);
                 return Err(error);
             }
         };
-        self.ledger.lock().count_answered(&batch);
+        lane.ledger.lock().count_answered(&batch);
         for ((request, waiter), answer) in batch.iter().zip(waiters).zip(answers) {
             match (waiter, &request.action) {
                 (Some(waiter), _) => drop(waiter.send(answer)),
@@ -192,25 +225,11 @@ impl Keeper {
     }
 
     /// Waits until the store has heard everything, or the time is up.
-    pub async fn flush(&self, limit: Duration) {
-        let flushed = async {
-            loop {
-                let idle = self.is_idle.notified();
-                if Some(self.ledger.lock()).is_some_and(|ledger| ledger.is_empty() && ledger.unmarked() == 0) {
-                    break;
-                }
-                idle.await;
-            }
-        };
-        if timeout(limit, flushed).await.is_err()
-            && let successes @ 1.. = self.ledger.lock().unmarked()
-        {
-            let consumer = &self.consumer;
-            tracing::warn!(
-                consumer,
-                successes,
-                "the dedup store did not record some successes; their duplicates would run"
-            );
+    pub async fn flush(&self, limit: Duration) -> Result<(), Error> {
+        let _late = timeout(limit, join_all(self.lanes.iter().map(Lane::flushed))).await;
+        match self.lanes.iter().map(|lane| lane.ledger.lock().unmarked()).sum::<usize>() {
+            0 => Ok(()),
+            unmarked => Err(Error::Unmarked(unmarked)),
         }
     }
 }
@@ -223,7 +242,7 @@ impl Claim<'_> {
             Err(pending) => pending.await.ok(),
         };
         if answer != Some(Answer::Granted) {
-            self.keeper.ledger.lock().let_go(self.token);
+            self.keeper.lane(self.key).ledger.lock().let_go(self.token);
         }
         answer
     }
@@ -234,10 +253,14 @@ impl Claim<'_> {
 
     fn end(&self, action: Action) {
         let (keeper, request) = (self.keeper, Request { key: self.key, token: self.token, action });
-        if !keeper.ledger.lock().let_go(self.token) {
+        if !keeper.lane(self.key).ledger.lock().let_go(self.token) {
             return;
         }
-        if keeper.dedup.store.is_instant() { drop(keeper.apply_at_once(request)) } else { keeper.send(request, None) }
+        if keeper.dedup.store.is_instant() {
+            drop(keeper.apply_at_once(request))
+        } else {
+            keeper.lane(self.key).send(request, None)
+        }
     }
 }
 

@@ -18,11 +18,13 @@ pub(super) struct Ledger<W> {
     unmarked: usize,
 }
 
-impl<W> Ledger<W> {
-    pub fn new() -> Self {
+impl<W> Default for Ledger<W> {
+    fn default() -> Self {
         Self { queue: VecDeque::new(), held: BTreeMap::new(), unmarked: 0 }
     }
+}
 
+impl<W> Ledger<W> {
     pub fn hold(&mut self, now: Time, key: Key, token: u64) {
         self.held.insert(token, (key, now));
     }
@@ -102,7 +104,7 @@ mod tests {
 
     #[test]
     fn a_key_keeps_its_order_across_batches_and_a_failure() {
-        let (mut ledger, complete) = (Ledger::new(), Action::Complete { ttl: Duration::MAX, result: None });
+        let (mut ledger, complete) = (Ledger::default(), Action::Complete { ttl: Duration::MAX, result: None });
         let actions = [(9, complete), (9, Action::Release), (1, Action::Release), (9, Action::Release)];
         let requests = (1..).zip(actions).map(|(token, (key, action))| Request { key: Key([key; 16]), token, action });
         requests.clone().for_each(|request| ledger.push(request, None));

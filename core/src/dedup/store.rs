@@ -68,6 +68,12 @@ pub trait Store: Send + Sync + 'static {
         Box::pin(ready(Ok(false)))
     }
 
+    /// How many batches it should be given at once, up to 16. With two, it works on one while the other is answered.
+    /// A key's requests still come one after another.
+    fn lanes(&self) -> usize {
+        1
+    }
+
     /// Whether `apply` always answers at once and never fails, so that gathering a batch would only cost time.
     fn is_instant(&self) -> bool {
         false

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::route::Role;
-use super::setbacks::STORE_DOWN_WAIT;
+use super::setbacks::claim_wait;
 use super::{Engine, Id, Outcome, RouteId};
 use crate::CallResult;
 use crate::adapter::{Cause, Command};
@@ -27,8 +27,8 @@ pub(crate) struct Job<T> {
     pub timeout: Duration,
     /// Why its own route gave up on it.
     pub cause: Option<Arc<Cause>>,
-    /// The other messages of its batch.
-    pub rest: Box<[Job<T>]>,
+    /// How many of the jobs that follow it share its call.
+    pub more: u32,
 }
 
 /// Something worth a line in the log, or an event.
@@ -51,11 +51,10 @@ impl<T> Actions<T> {
 }
 
 impl<T> Job<T> {
-    pub fn map<U>(self, convert: fn(T) -> U) -> Job<U> {
-        let Self { id, record, attempt, timeout, cause, rest } = self;
-        let rest =
-            if rest.is_empty() { Box::default() } else { rest.into_iter().map(|job| job.map(convert)).collect() };
-        Job { id, record: convert(record), attempt, timeout, cause, rest }
+    #[inline]
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Job<U> {
+        let Self { id, record, attempt, timeout, cause, more } = self;
+        Job { id, record: convert(record), attempt, timeout, cause, more }
     }
 }
 
@@ -69,7 +68,7 @@ impl<T: Clone> Engine<T> {
             (_, Outcome::Duplicate) => CallResult::Duplicate,
             (_, Outcome::Skipped) => CallResult::Skipped,
             (_, Outcome::Deferred(delay) | Outcome::Throttled(delay)) => CallResult::Deferred(delay),
-            (_, Outcome::StoreDown) => CallResult::Deferred(STORE_DOWN_WAIT),
+            (_, Outcome::Unclaimed { is_store_down }) => CallResult::Deferred(claim_wait(is_store_down)),
             (_, Outcome::Failed { error, .. }) => CallResult::Failed(error),
             (_, Outcome::Refused { error, .. }) => CallResult::Rejected(error),
             (_, Outcome::Split { error, .. }) => CallResult::BatchFailed(error),

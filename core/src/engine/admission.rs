@@ -122,14 +122,19 @@ impl<T: Clone> Engine<T> {
         let is_last = self.attempt(first) == self.routes[self.slots[first].home].max_attempts;
         let timeout = if is_last { gate.longest_timeout() } else { gate.timeout() };
         for &id in std::iter::once(&first).chain(rest) {
-            self.slots.set_stage(id, Stage::Running { call, retry, mark, size: size as u32, timeout });
+            self.slots.set_stage(id, Stage::Running { call, retry, mark, size: size as u32 });
         }
         let route = &mut self.routes[route_id];
         route.running_retries += usize::from(retry);
         route.last_was_retry = retry;
         route.counts.running += 1;
         self.stats.running += 1;
-        if mark == Mark::None { self.submit(first, rest, timeout) } else { self.mark(first) }
+        if mark != Mark::None {
+            route.marked_timeout = gate.longest_timeout();
+            return self.mark(first);
+        }
+        self.submit(first, rest.len(), timeout);
+        rest.iter().for_each(|&id| self.submit(id, 0, timeout));
     }
 
     /// Says whether a failure of its next call would be news to the gate.
@@ -146,24 +151,21 @@ impl<T: Clone> Engine<T> {
     fn needs_mark(&self, id: Id) -> bool {
         let slot = &self.slots[id];
         // The attempts that lead up to a fallback may outlast the probation, so its crashes would never be in a row.
-        let is_last_resort = slot.cause.is_some() && self.suspects.follows_a_crash();
+        let is_last_resort = slot.cause.is_some() && self.suspects.follows_a_crash;
         (self.suspects.marks_calls() || slot.attempts.is_watched() || is_last_resort)
             && matches!(self.routes[slot.route].rules.role, Role::Main | Role::Fallback { .. })
     }
 
-    pub(super) fn submit(&mut self, first: Id, rest: &[Id], timeout: Duration) {
-        let job = |id: Id| {
-            let slot = &self.slots[id];
-            let (record, cause) = (slot.record.clone(), slot.cause.clone());
-            Job { id, record, attempt: self.attempt(id), timeout, cause, rest: Box::default() }
-        };
-        let job = Job { rest: rest.iter().copied().map(job).collect(), ..job(first) };
-        self.actions.jobs[self.slots[first].route].push(job);
+    pub(super) fn submit(&mut self, id: Id, more: usize, timeout: Duration) {
+        let slot = &self.slots[id];
+        let attempt = slot.attempts.next(self.routes[slot.home].max_attempts);
+        let (record, cause) = (slot.record.clone(), slot.cause.clone());
+        self.actions.jobs[slot.route].push(Job { id, record, attempt, timeout, cause, more: more as u32 });
     }
 
     /// The number of a message's next call, or of the one in progress.
     pub(super) fn attempt(&self, id: Id) -> u32 {
         let slot = &self.slots[id];
-        slot.attempts.spent().saturating_add(1).min(self.routes[slot.home].max_attempts)
+        slot.attempts.next(self.routes[slot.home].max_attempts)
     }
 }

@@ -133,6 +133,11 @@ impl Attempts {
         self.watched
     }
 
+    /// The number of its next attempt.
+    pub(super) fn next(&self, max_attempts: u32) -> u32 {
+        self.spent().saturating_add(1).min(max_attempts)
+    }
+
     pub(super) fn charged(&self) -> u32 {
         self.charged
     }
@@ -176,10 +181,12 @@ impl Attempts {
     }
 
     /// What has become known about its last failure.
+    #[inline]
     pub(super) fn verdict(&self, outages: &Outages) -> Verdict {
         self.last_failure().map_or(Verdict::Pending, |failed| outages.verdict(failed))
     }
 
+    #[inline]
     pub(super) fn apply(&mut self, verdict: Verdict) {
         match verdict {
             Verdict::Pending => return,
@@ -191,6 +198,7 @@ impl Attempts {
     }
 
     /// Whether an error in the next call is news to this gate, given the verdict on the last one.
+    #[inline]
     pub(super) fn votes(&self, verdict: Verdict, gate: u32) -> bool {
         let news = match verdict {
             Verdict::Pending => self.gate != gate,

@@ -10,6 +10,7 @@ pub(super) enum Line {
 }
 
 impl Line {
+    #[inline]
     pub fn turns(&mut self) -> Option<&mut Turns> {
         match self {
             Self::Single(_) => None,
@@ -17,6 +18,7 @@ impl Line {
         }
     }
 
+    #[inline]
     pub fn push(&mut self, id: Id, retry: bool, tenant: TenantId) {
         match self {
             Self::Single(ready) => ready.push(id, retry),
@@ -25,6 +27,7 @@ impl Line {
     }
 
     /// The message that `pop` would give, if any may start now.
+    #[inline]
     pub fn peek(&mut self, now: Time, pick: Pick) -> Option<Id> {
         match self {
             Self::Single(ready) => ready.peek(pick),
@@ -33,6 +36,7 @@ impl Line {
     }
 
     /// Takes the message that `peek` has just given, and says whether it is a retry.
+    #[inline]
     pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         match self {
             Self::Single(ready) => ready.pop(pick),

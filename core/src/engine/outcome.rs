@@ -21,8 +21,10 @@ pub(crate) enum Outcome {
     Deferred(Duration),
     /// Deferred, and so are all calls to its downstream.
     Throttled(Duration),
-    /// The dedup store is down, which is never the message's fault.
-    StoreDown,
+    /// Its id is held by another, or the dedup store is down. Neither is the message's fault.
+    Unclaimed {
+        is_store_down: bool,
+    },
     /// May succeed later. `reason` is what a dead letter would say.
     Failed {
         reason: Reason,
@@ -97,7 +99,7 @@ impl<T: Clone> Engine<T> {
     fn signal(&self, gate: &Gate, id: Id, outcome: &Outcome) -> Signal {
         let unavailable = match *outcome {
             Outcome::Succeeded => return Signal::Success,
-            Outcome::StoreDown => return Signal::Unavailable,
+            Outcome::Unclaimed { is_store_down: true } => return Signal::Unavailable,
             Outcome::Throttled(pause) => {
                 // A message that always says so must not pause every other, each time that it runs.
                 let slot = &self.slots[id];

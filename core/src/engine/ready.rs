@@ -33,6 +33,7 @@ pub(super) struct Ready {
 }
 
 impl Ready {
+    #[inline]
     pub fn push(&mut self, id: Id, retry: bool) {
         if retry {
             self.retries.push_back(id);
@@ -43,6 +44,7 @@ impl Ready {
         }
     }
 
+    #[inline]
     fn end(&self, pick: Pick) -> End {
         match (self.unblocked.peek(), self.fresh.front()) {
             _ if pick == Pick::Retry && !self.retries.is_empty() => End::Retry,
@@ -54,6 +56,7 @@ impl Ready {
         }
     }
 
+    #[inline]
     pub fn peek(&self, pick: Pick) -> Option<Id> {
         match self.end(pick) {
             End::OldestFresh => self.fresh.front().copied(),
@@ -64,6 +67,7 @@ impl Ready {
     }
 
     /// Also says whether it is a retry.
+    #[inline]
     pub fn pop(&mut self, pick: Pick) -> Option<(Id, bool)> {
         let end = self.end(pick);
         let id = match end {

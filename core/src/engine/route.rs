@@ -1,6 +1,7 @@
 //! What the engine keeps for each handler.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::Id;
 use super::line::Line;
@@ -94,6 +95,8 @@ pub(super) struct Route {
     /// Its messages that are due too soon to be parked, and how many stop it from starting more calls.
     pub short_waits: usize,
     pub most_short_waits: usize,
+    /// The timeout of the calls that wait for their marks.
+    pub marked_timeout: Duration,
     /// When a batch has gathered for long enough, or the budget allows a retry.
     pub wake: Option<Time>,
 }
@@ -121,6 +124,7 @@ impl Route {
             detoured: 0,
             short_waits: 0,
             most_short_waits: usize::MAX,
+            marked_timeout: Duration::ZERO,
             wake: None,
             rules,
         }

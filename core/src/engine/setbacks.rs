@@ -14,7 +14,10 @@ use crate::time::Time;
 /// Keeps `retry_after(0)` from spinning.
 const MIN_DEFERRAL: Duration = Duration::from_millis(10);
 
-pub(super) const STORE_DOWN_WAIT: Duration = Duration::from_secs(1);
+/// How long a message waits before it asks for its id again.
+pub(super) fn claim_wait(is_store_down: bool) -> Duration {
+    Duration::from_millis(if is_store_down { 1000 } else { 250 })
+}
 
 impl<T: Clone> Engine<T> {
     pub(super) fn settle_unfinished(
@@ -27,21 +30,15 @@ impl<T: Clone> Engine<T> {
         ended: Ended,
     ) {
         let (route_id, is_detour) = (self.slots[id].route, self.slots[id].route != self.slots[id].home);
-        let is_untried = match outcome {
-            Outcome::StoreDown => true,
-            Outcome::Deferred(_) => self.suspects.may_meet_stale_claim(now),
-            _ => false,
-        };
         let (slot, route) = (&mut self.slots[id], &mut self.routes[route_id]);
-        if !is_untried {
+        // A wait for an id, perhaps for the claim of the very call that died, acquits nobody.
+        if !matches!(outcome, Outcome::Unclaimed { .. }) {
             slot.attempts.survive();
         }
-        // A batch that failed whole, or was cut off, says nothing of this message.
-        if !is_detour && !matches!(outcome, Outcome::Split { .. } | Outcome::Cancelled) {
-            if !matches!(outcome, Outcome::Deferred(_) | Outcome::StoreDown) {
-                let is_rejected = matches!(outcome, Outcome::Refused { .. }) && gate.counts_rejects();
-                slot.attempts.note_call(is_rejected, matches!(outcome, Outcome::Throttled(_)));
-            }
+        // Nor does a batch that failed whole, or was cut off, say anything of this message.
+        if !is_detour && !matches!(outcome, Outcome::Unclaimed { .. } | Outcome::Split { .. } | Outcome::Cancelled) {
+            let is_rejected = matches!(outcome, Outcome::Refused { .. }) && gate.counts_rejects();
+            slot.attempts.note_call(is_rejected, matches!(outcome, Outcome::Throttled(_)));
             if route.rules.retry.max_age.is_some() {
                 slot.attempts.count_age_from(ended.call);
             }
@@ -58,10 +55,10 @@ impl<T: Clone> Engine<T> {
                 let retry = !is_detour && slot.attempts.last_failure().is_some();
                 self.line_up(id, retry);
             }
-            Outcome::StoreDown => {
+            Outcome::Unclaimed { is_store_down } => {
                 self.stats.deferred += 1;
-                slot.due = now + STORE_DOWN_WAIT;
-                self.wait(now, id);
+                slot.due = now + claim_wait(is_store_down);
+                if slot.cause.is_some() { self.wait_at_fallback(now, id, ended.mark) } else { self.wait(now, id) }
             }
             // Waiting is no failure, so the message does not lose its last chance by it.
             Outcome::Deferred(delay) | Outcome::Throttled(delay)

@@ -1,7 +1,6 @@
 //! What the engine knows of one message.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::tenants::TenantId;
 use super::weight::Weight;
@@ -74,7 +73,6 @@ pub(super) enum Stage {
         mark: Mark,
         /// How many messages share the call.
         size: u32,
-        timeout: Duration,
     },
     /// Its last attempt failed, and the verdict is awaited.
     Accused(Box<Accusation>),

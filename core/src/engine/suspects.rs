@@ -39,8 +39,7 @@ pub(super) struct Suspects {
     pub ready: VecDeque<Id>,
     trial: Option<Trial>,
     probation_ends: Option<Time>,
-    /// When the dedup claims of the process that died have all run out.
-    stale_claims_end: Time,
+    pub follows_a_crash: bool,
     marks_calls: bool,
 }
 
@@ -56,15 +55,6 @@ impl Suspects {
         self.probation_ends.filter(|&end| end > now)
     }
 
-    /// Whether a deferral may be a wait for the claim of the call that died, which acquits nobody.
-    pub fn may_meet_stale_claim(&self, now: Time) -> bool {
-        now < self.stale_claims_end
-    }
-
-    pub fn follows_a_crash(&self) -> bool {
-        self.stale_claims_end != Time(0)
-    }
-
     pub fn marks_calls(&self) -> bool {
         self.marks_calls || self.trial.is_some()
     }
@@ -72,8 +62,8 @@ impl Suspects {
 
 impl<T: Clone> Engine<T> {
     pub fn inherit_crashes(&mut self, now: Time, crashes: u32) {
-        let end = now + PROBATION + self.rules.timeout;
-        (self.suspects.probation_ends, self.suspects.stale_claims_end) = (Some(end), end);
+        (self.suspects.probation_ends, self.suspects.follows_a_crash) =
+            (Some(now + PROBATION + self.rules.timeout), true);
         if crashes >= MARK_AFTER_CRASHES && !std::mem::replace(&mut self.suspects.marks_calls, true) {
             self.actions.notices.push(super::Notice::Crashes(crashes));
         }
@@ -153,9 +143,9 @@ impl<T: Clone> Engine<T> {
     }
 
     pub(super) fn begin_marked_call(&mut self, id: Id) {
-        if let Stage::Running { mark: ref mut mark @ Mark::Pending, timeout, .. } = self.slots[id].stage {
+        if let Stage::Running { mark: ref mut mark @ Mark::Pending, .. } = self.slots[id].stage {
             *mark = Mark::Stored;
-            self.submit(id, &[], timeout);
+            self.submit(id, 0, self.routes[self.slots[id].route].marked_timeout);
         }
     }
 

@@ -1,19 +1,14 @@
 //! What a store's answer means for a call.
 
-use std::time::Duration;
-
 use crate::dedup::Answer;
 use crate::failure::Kind;
 use crate::{Dedup, Failure, Message};
-
-/// How long a duplicate waits before it asks again about an original that is in progress.
-const BUSY_WAIT: Duration = Duration::from_millis(250);
 
 /// Fails unless the handler may run. `None` is the answer of a store that is down.
 pub(super) async fn obey(dedup: &Dedup, message: &Message, answer: Option<Answer>) -> Result<(), Failure> {
     Err(match answer {
         Some(Answer::Granted) => return Ok(()),
-        Some(Answer::Busy) => Failure::retry_after(BUSY_WAIT),
+        Some(Answer::Busy) => Failure(Kind::Busy),
         Some(Answer::Done(result)) => {
             if let Some(hook) = &dedup.on_duplicate {
                 hook(message.clone(), result).await?;

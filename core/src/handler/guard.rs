@@ -100,7 +100,8 @@ pub(super) fn outcome_of(failure: Failure, classifier: Option<&Classifier>) -> O
         Kind::Malformed(_) => Outcome::Refused { reason: Reason::Malformed, error: one_line(failure) },
         Kind::Unrouted(_) => Outcome::Refused { reason: Reason::Unrouted, error: one_line(failure) },
         Kind::Skipped => Outcome::Skipped,
-        Kind::StoreDown => Outcome::StoreDown,
+        Kind::Busy => Outcome::Unclaimed { is_store_down: false },
+        Kind::StoreDown => Outcome::Unclaimed { is_store_down: true },
         Kind::Duplicate => Outcome::Duplicate,
     }
 }

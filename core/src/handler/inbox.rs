@@ -14,6 +14,8 @@ use crate::dedup::{Answer, CommitError, Inbox, Key, StoreError};
 use crate::engine::Outcome;
 use crate::{Failure, Message, Reason};
 
+const STORE_DOWN: Outcome = Outcome::Unclaimed { is_store_down: true };
+
 pub(super) struct Form<T, I, D, F> {
     pub inbox: I,
     pub decoder: D,
@@ -72,14 +74,14 @@ where
 {
     async fn call(self, caller: &mut Caller, watch: &mut impl Watch, mut messages: Vec<Message>) -> Vec<Outcome> {
         let (Self { inbox, decoder, handler, .. }, count, timeout) = (self, messages.len(), watch.timeout());
-        let Some(keeper) = caller.keeper.clone() else { return vec![Outcome::StoreDown; count] };
+        let Some(keeper) = caller.keeper.clone() else { return vec![STORE_DOWN; count] };
         let begun = caller.guard.wait(watch, async {
             let keys = messages.iter().map(|message| keeper.key_of(message)).collect();
             begin(&inbox, &keeper, keys, timeout).await.inspect_err(|error| keeper.report(error))
         });
         let Begun { connection, transaction, answers, marked } = match begun.await {
             Ok(Ok(begun)) => begun,
-            Ok(Err(_)) => return vec![Outcome::StoreDown; count],
+            Ok(Err(_)) => return vec![STORE_DOWN; count],
             Err(outcome) => return share_out(vec![None; count], outcome),
         };
         let results: Vec<_> = messages.iter_mut().map(Message::expect_result).collect();
@@ -100,7 +102,7 @@ where
                     Ok(Err(CommitError::Refused(error))) => failed(&error, false),
                     Ok(Err(CommitError::Unknown(error))) => {
                         keeper.report(&error);
-                        Outcome::StoreDown
+                        STORE_DOWN
                     }
                     Err(outcome) => outcome,
                 };

@@ -54,6 +54,14 @@ impl<T> Queue<T> {
         })
     }
 
+    /// The same, with the jobs that share its call.
+    pub fn next_batch(&mut self, worker: usize) -> Poll<Vec<Job<T>>> {
+        self.next_job(worker).map(|first| {
+            let more = self.jobs.drain(..first.more as usize);
+            std::iter::once(first).chain(more).collect()
+        })
+    }
+
     /// Wakes the driver if there are results.
     pub fn report(&mut self) {
         self.driver.take_if(|_| !self.results.is_empty()).into_iter().for_each(Waker::wake);

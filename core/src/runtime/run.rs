@@ -5,6 +5,7 @@ use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -23,6 +24,9 @@ use crate::engine::{Engine, Role, RouteRules, Rules};
 use crate::observe::Reporter;
 use crate::time::Time;
 use crate::{Consumer, Error, Monitor, Order, Stats};
+
+/// What a stop keeps back from the wait for the dedup store, to end by its deadline.
+const EXIT_TIME: Duration = Duration::from_millis(200);
 
 /// The ends of a running consumer that its user holds the other ends of.
 pub(super) struct Handles {
@@ -67,10 +71,13 @@ pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handle
     let close_by = driver.lock().close_by;
     // A failure cuts off the calls at once. It leaves messages unacknowledged, so the marks matter most then.
     let _driver = ended.is_ok().then_some(driver);
-    if let Some(keeper) = keeper {
-        keeper.flush(close_by.map_or(CLOSE_TIMEOUT, |deadline| deadline.since(Time::now()))).await;
-    }
+    let time_left = close_by.map_or(CLOSE_TIMEOUT, |deadline| deadline.since(Time::now())).saturating_sub(EXIT_TIME);
+    let flushed = match keeper {
+        Some(keeper) => keeper.flush(time_left).await,
+        None => Ok(()),
+    };
     let stats = ended?;
+    flushed?;
     let Stats { succeeded, dead_lettered, cut_off, .. } = stats;
     tracing::info!(consumer = name, succeeded, dead_lettered, cut_off, "stopped");
     Ok(stats)
@@ -95,7 +102,7 @@ fn start_dedup(settings: &Settings, rest: &Rest, monitor: &Monitor) -> Option<(A
     }
     inboxes.chain([Arc::clone(&dedup.store)]).for_each(|store| _ = tasks.spawn(keeper::sweep(store)));
     let keeper = Arc::new(Keeper::new(dedup, &settings.name, Health::new(&settings.name, monitor.clone())));
-    tasks.spawn(Arc::clone(&keeper).run());
+    keeper.start(&mut tasks);
     Some((keeper, tasks))
 }
 

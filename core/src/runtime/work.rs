@@ -77,10 +77,9 @@ pub(crate) async fn work(pool: Arc<Pool>, handler: impl Call) {
 pub(crate) async fn work_batches(pool: Arc<Pool>, handler: impl CallBatch) {
     let (index, mut caller) = (enlist(&pool).await, pool.caller());
     loop {
-        let mut first = poll_fn(|_| pool.queue.lock().next_job(index)).await;
+        let jobs = poll_fn(|_| pool.queue.lock().next_batch(index)).await;
         pool.step_aside();
-        let (rest, timeout, now) = (std::mem::take(&mut first.rest), first.timeout, Instant::now());
-        let jobs = std::iter::once(first).chain(rest);
+        let (timeout, now, jobs) = (jobs[0].timeout, Instant::now(), jobs.into_iter());
         let (ids, messages): (Vec<_>, Vec<_>) =
             jobs.map(|job| (job.id, Message::new(job.record, job.attempt, now + timeout, job.cause))).unzip();
         let mut watcher = Watcher { pool: &pool, ids: &ids, timeout, waited: true };

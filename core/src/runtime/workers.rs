@@ -90,6 +90,7 @@ impl Pool {
         Caller::new(keeper.clone(), classifier.clone())
     }
 
+    #[inline]
     pub(super) fn is_any_cancelled(&self, ids: &[Id]) -> bool {
         self.cancelling.load(Ordering::Acquire) && {
             let queue = self.queue.lock();

@@ -112,6 +112,10 @@ impl Remote {
 }
 
 impl Store for Remote {
+    fn lanes(&self) -> usize {
+        2
+    }
+
     fn apply<'a>(&'a self, requests: &'a [Request]) -> StoreFuture<'a, Vec<Answer>> {
         Box::pin(async move {
             assert!(requests.is_sorted_by(|a, b| a.key < b.key));
@@ -243,7 +247,7 @@ async fn claims_and_completions_share_their_round_trips() {
     rig.burst("ok", 6400);
     let running = rig.start(rig.consumer().dedup(Dedup::of([IdPart::Key]).store(store.clone())), |_| async { Ok(()) });
     rig.finish(running, secs(10)).await;
-    assert!(store.batches.load(Relaxed) <= 210, "{:?} batches", store.batches);
+    assert!(store.batches.load(Relaxed) <= 420, "{:?} batches", store.batches);
 }
 
 #[tokio::test(start_paused = true)]
@@ -301,4 +305,26 @@ async fn the_contract_passes_the_memory_store_and_fails_one_that_is_not_shared()
     let store = MemoryStore::default();
     store_contract::check(&store, &store.clone()).await.unwrap();
     assert!(store_contract::check(&store, &MemoryStore::default()).await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_a_crashed_holders_lease_starts_no_deadline() {
+    let (rig, store) = (Rig::new(Mode::Queue), Remote::healthy());
+    rig.publish(with_id("order"));
+    let consumer = || rig.consumer().retry(hasty().max_age(secs(3))).dedup(Dedup::header("id").store(store.clone()));
+    let first = rig.start(consumer(), |_| std::future::pending());
+    sleep(ms(100)).await;
+    first.crash().await;
+    assert_eq!(rig.finish(rig.start(consumer(), fail_bad), secs(31)).await.dead_letters, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_that_cannot_store_its_marks_says_so_in_time() {
+    let rig = Rig::new(Mode::Queue);
+    rig.publish(with_id("order"));
+    let store = Remote::new(rig.began + ms(50)..rig.began + secs(3600), true);
+    let running = rig.start(rig.consumer().dedup(Dedup::header("id").store(store)), |_| succeed_after(ms(100)));
+    rig.until(secs(1)).await;
+    let error = running.stop().await.unwrap_err().to_string();
+    assert!(error.contains("did not record 1") && rig.began.elapsed() < secs(6), "{error}");
 }

@@ -41,10 +41,7 @@ fn in_memory(dedup: Dedup, max_bytes: Option<ByteSize>) -> Result<Dedup, Mistake
 #[cfg_attr(not(feature = "stores"), expect(unused, reason = "no durable store can be built"))]
 fn durable(dedup: Dedup, store: &str) -> Result<(Dedup, String), Mistake> {
     match store.split_once("://") {
-        // A mistyped name or address must not become a file that no other replica sees.
-        None if !store.contains(['/', '\\', '.']) || store.rfind([':', '=', '@']).is_some_and(|at| at != 1) => {
-            Err(Mistake::new(STORE, format!("names no store; {STORES}")))
-        }
+        None if !is_path(store) => Err(Mistake::new(STORE, format!("names no store; {STORES}"))),
         #[cfg(feature = "stores")]
         None => Ok((dedup.store(steadfast_stores::File::new(store)), format!("the file {store}"))),
         #[cfg(feature = "stores")]
@@ -60,4 +57,11 @@ fn durable(dedup: Dedup, store: &str) -> Result<(Dedup, String), Mistake> {
         #[cfg(not(feature = "stores"))]
         _ => Err(Mistake::new(STORE, "is not in this build; turn on the `stores` feature")),
     }
+}
+
+/// A mistyped name or address must not become a file that no other replica sees.
+fn is_path(store: &str) -> bool {
+    let is_named_so = store.contains(['/', '\\']) || store.ends_with(".db") || store.ends_with(".sqlite");
+    // A colon in second place follows a drive's letter.
+    is_named_so && store.rfind([':', '=', '@']).is_none_or(|at| at == 1)
 }

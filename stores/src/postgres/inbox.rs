@@ -41,7 +41,10 @@ impl Prepare for Statements {
             "SET default_transaction_read_only = on;
             PREPARE steadfast_mark (uuid[], bigint, bigint) AS
             INSERT INTO {table} (key, token, expires, done)
-            SELECT unnest($1), $2, now() + $3 * interval '1 millisecond', true ON CONFLICT (key) DO NOTHING"
+            SELECT unnest($1), $2, now() + $3 * interval '1 millisecond', true ON CONFLICT (key) DO NOTHING;
+            PREPARE steadfast_mark_one (uuid[], bigint, bigint) AS
+            INSERT INTO {table} (key, token, expires, done)
+            VALUES ($1[1], $2, now() + $3 * interval '1 millisecond', true) ON CONFLICT (key) DO NOTHING"
         );
         // Takes over expired records, and reads the rest. `IS TRUE` keeps the planner to the primary key.
         let look = format!(
@@ -120,8 +123,10 @@ struct Marks<'a> {
 impl Marks<'_> {
     fn insert(&self, keys: &[Key], lock_timeout: &str) -> String {
         let Self { token, life, .. } = self;
+        // The server plans an `unnest` of one key anew each time, which costs more than the insert.
+        let mark = if keys.len() == 1 { "steadfast_mark_one" } else { "steadfast_mark" };
         format!(
-            "SET LOCAL lock_timeout = '{lock_timeout}'; EXECUTE steadfast_mark ({}, '{token}', '{life}'); \
+            "SET LOCAL lock_timeout = '{lock_timeout}'; EXECUTE {mark} ({}, '{token}', '{life}'); \
              SET LOCAL lock_timeout TO DEFAULT",
             array_literal(keys)
         )

@@ -113,6 +113,10 @@ impl Drop for Trial<'_> {
 }
 
 impl Store for Redis {
+    fn lanes(&self) -> usize {
+        2
+    }
+
     fn apply<'a>(&'a self, requests: &'a [Request]) -> StoreFuture<'a, Vec<Answer>> {
         Box::pin(async move {
             let answers = match requests {

@@ -48,7 +48,7 @@ async fn each_sslmode_checks_what_it_should() {
         ("127.0.0.1", "sslmode=verify-full&sslrootcert=$/ca.pem&sslnegotiation=direct", None),
         ("127.0.0.1", "sslmode=verify-full&sslrootcert=$/stranger.pem", Some("UnknownIssuer")),
         ("127.0.0.1", "sslmode=verify-full", Some("`sslrootcert`")),
-        ("127.0.0.1", "sslrootcert=$/missing.pem", Some("missing.pem cannot be used")),
+        ("127.0.0.1", "sslrootcert=$/missing.pem", Some("`sslrootcert` cannot be read")),
         ("localhost", "sslmode=verify-full&sslrootcert=$/ca.pem", Some("not valid for name")),
         ("localhost", "sslmode=verify-ca&sslrootcert=$/ca.pem", None),
         ("localhost", "sslmode=verify-ca&sslrootcert=$/stranger.pem", Some("UnknownIssuer")),
