@@ -5,6 +5,7 @@ use steadfast::adapter::Limits;
 /// The prefetch aims at this much work, so that slow jobs are left in the queue for other replicas.
 const HORIZON: Duration = Duration::from_millis(250);
 const MOST: usize = 2048;
+const SHALLOW: usize = 128;
 /// What a message is taken to weigh until one has been seen.
 const ASSUMED_SIZE: usize = 1 << 20;
 
@@ -58,6 +59,12 @@ impl Prefetch {
     /// As many as is reasonable: for retries, which may wait in memory, and for looking past bad messages.
     pub fn deep(&self) -> usize {
         self.within_buffer(MOST.max(self.limits.concurrency.saturating_mul(2)))
+    }
+
+    /// For deliveries that may stay unacknowledged for long. The broker walks past each of those for every later ack
+    /// on the channel.
+    pub fn shallow(&self) -> usize {
+        self.within_buffer(SHALLOW.max(self.limits.concurrency.saturating_mul(2)))
     }
 
     /// Whether a new consumer's deliveries fit beside those in hand from the source and the due queue.

@@ -119,7 +119,7 @@ impl SideQueue {
     /// The broker does not count an old consumer's deliveries against a new one. So a change is a cancel, and then a
     /// consumer with the room that is left; otherwise each pause would bring in more of a hung route's messages.
     fn next_change(&self, paused: bool) -> Option<Option<usize>> {
-        let (is_off, room) = (paused || self.is_empty, self.prefetch.deep().saturating_sub(self.in_hand.len()));
+        let (is_off, room) = (paused || self.is_empty, self.prefetch.shallow().saturating_sub(self.in_hand.len()));
         match self.subscription.prefetch() {
             Some(current) => (is_off || self.prefetch.is_too_deep(current) || room >= current * 2).then_some(None),
             None => (!is_off && room > 0 && !self.subscription.is_ending()).then_some(Some(room)),
@@ -143,11 +143,11 @@ mod tests {
         side_queues.count_delivery(0, 1, 100);
         side_queues.count_delivery(1, 2, 1 << 18);
         [1, 2].into_iter().for_each(|tag| side_queues.finish(tag));
-        assert_eq!(prefetches(&side_queues), [Some(2048), Some(32)]);
+        assert_eq!(prefetches(&side_queues), [Some(128), Some(32)]);
         side_queues.drain_leftovers(&["left".into(), "over".into()]);
-        assert_eq!(prefetches(&side_queues), [Some(2048), Some(16), Some(4), Some(4)]);
+        assert_eq!(prefetches(&side_queues), [Some(128), Some(16), Some(4), Some(4)]);
         side_queues.drain_leftovers(&[]);
-        assert_eq!(prefetches(&side_queues), [Some(2048), Some(32)]);
+        assert_eq!(prefetches(&side_queues), [Some(128), Some(32)]);
     }
 
     #[test]

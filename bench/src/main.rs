@@ -56,7 +56,7 @@ enum Action {
     #[command(hide = true)]
     Deduplicate { kind: dedup::Kind, contender: Contender, topic: String, run: u32, messages: u32 },
     #[command(hide = true)]
-    Apply { setup: Setup, policy: policies::Policy, source: String, run: u32, messages: u32 },
+    Apply { setup: Setup, policy: policies::Policy, source: String, run: u32, messages: u32, concurrency: usize },
     #[command(hide = true)]
     Wait { step: waiting::Step, topic: String, retries: u32, delay: u64 },
     /// One run, in a process of its own so that its CPU and memory are its own.
@@ -113,8 +113,8 @@ async fn main() -> Result<ExitCode> {
             println!("{}", dedup::run(kind, contender, &topic, run, messages).await?);
             true
         }
-        Some(Action::Apply { setup, policy, source, run, messages }) => {
-            println!("{}", policies::apply(setup, policy, &source, run, messages).await?);
+        Some(Action::Apply { setup, policy, source, run, messages, concurrency }) => {
+            println!("{}", policies::apply(setup, policy, &source, run, messages, concurrency).await?);
             true
         }
         Some(Action::Wait { step, topic, retries, delay }) => {

@@ -26,6 +26,9 @@ pub struct Options {
     /// Which policies to measure beside the defaults, or `hung`; all by default.
     #[arg(long, value_delimiter = ',')]
     with: Vec<Policy>,
+    /// How many calls each route runs at once, for `hung`.
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    concurrency: u32,
     /// Runs of each. They alternate, and the medians are reported.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
@@ -51,7 +54,7 @@ pub enum Policy {
 }
 
 /// Says whether every target was met.
-pub async fn measure(Options { only, with, runs }: Options) -> Result<bool> {
+pub async fn measure(Options { only, with, concurrency, runs }: Options) -> Result<bool> {
     let wanted = |policy: &Policy| with.is_empty() || with.contains(policy);
     let costs = Policy::value_variants().iter().copied().skip(1).take_while(|&it| it != Policy::Healthy);
     let costs: Vec<Policy> = costs.filter(wanted).collect();
@@ -60,17 +63,19 @@ pub async fn measure(Options { only, with, runs }: Options) -> Result<bool> {
     for setup in only {
         if !costs.is_empty() {
             let messages = if setup.is_kafka() { 2_000_000 } else { 100_000 };
-            compare(setup, &[&[Policy::Defaults], &costs[..]].concat(), messages, runs).await?;
+            compare(setup, &[&[Policy::Defaults], &costs[..]].concat(), (messages, concurrency), runs).await?;
         }
         if wanted(&Policy::Hung) {
-            met &= compare(setup, &[Policy::Healthy, Policy::Hung], 120_000, runs).await? >= ISOLATION;
+            // With an order, RabbitMQ keeps what is set aside in memory, and it must fit the buffer.
+            let messages = if setup == Setup::RabbitmqKeyOrder { 20_000 } else { 120_000 } * concurrency / 64;
+            met &= compare(setup, &[Policy::Healthy, Policy::Hung], (messages, concurrency), runs).await? >= ISOLATION;
         }
     }
     Ok(met)
 }
 
 /// Prints a row for each, and returns the last one's share of the first one's rate.
-async fn compare(setup: Setup, policies: &[Policy], messages: u32, runs: u32) -> Result<f64> {
+async fn compare(setup: Setup, policies: &[Policy], (messages, concurrency): (u32, u32), runs: u32) -> Result<f64> {
     let keys = if setup == Setup::KafkaZipf { Keys::Zipf } else { Keys::Uniform };
     let workload = Workload { messages, payload: 256, keys };
     let source = format!("bench-{}-{}", name(&policies[0]), std::process::id());
@@ -83,7 +88,14 @@ async fn compare(setup: Setup, policies: &[Policy], messages: u32, runs: u32) ->
         if let Some(queue) = setup.queue() {
             amqp::fill(&source, queue, &workload).await?;
         }
-        let arguments = [&name(&setup), &name(&policies[policy]), &source, &run.to_string(), &messages.to_string()];
+        let arguments = [
+            &name(&setup),
+            &name(&policies[policy]),
+            &source,
+            &run.to_string(),
+            &messages.to_string(),
+            &concurrency.to_string(),
+        ];
         let result: Measurement = run_child(&[&["apply"], &arguments.map(String::as_str)[..]].concat())?.parse()?;
         eprintln!("{} {}: {result:.2?}", arguments[0], arguments[1]);
         results[policy].push(result);
@@ -103,15 +115,22 @@ async fn compare(setup: Setup, policies: &[Policy], messages: u32, runs: u32) ->
 }
 
 /// One run.
-pub async fn apply(setup: Setup, policy: Policy, source: &str, run: u32, messages: u32) -> Result<Measurement> {
+pub async fn apply(
+    setup: Setup,
+    policy: Policy,
+    source: &str,
+    run: u32,
+    messages: u32,
+    concurrency: usize,
+) -> Result<Measurement> {
     metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
     // Only the route that is not hung is counted, and about half of the messages take it.
     let is_split = matches!(policy, Policy::Healthy | Policy::Hung);
     let tally = Tally::leak(if is_split { messages * 2 / 5 } else { messages });
     let runner = match setup {
-        _ if setup.is_kafka() => build(kafka::source(source, run)?, Order::Key, policy, tally),
-        Setup::RabbitmqKeyOrder => build(amqp::keyed_source(source)?, Order::Key, policy, tally),
-        _ => build(amqp::source(source)?, Order::None, policy, tally),
+        _ if setup.is_kafka() => build(kafka::source(source, run)?, Order::Key, policy, concurrency, tally),
+        Setup::RabbitmqKeyOrder => build(amqp::keyed_source(source)?, Order::Key, policy, concurrency, tally),
+        _ => build(amqp::source(source)?, Order::None, policy, concurrency, tally),
     };
     if policy == Policy::Events {
         let mut events = runner.monitor().events();
@@ -129,7 +148,7 @@ fn is_odd(message: &Message) -> bool {
     }
 }
 
-fn build(source: impl Source, order: Order, policy: Policy, tally: &'static Tally) -> Runner {
+fn build(source: impl Source, order: Order, policy: Policy, concurrency: usize, tally: &'static Tally) -> Runner {
     let count = move |message: Message| {
         tally.count(message.payload());
         Ok(())
@@ -163,11 +182,15 @@ fn build(source: impl Source, order: Order, policy: Policy, tally: &'static Tall
                 tokio::time::sleep(if policy == Policy::Hung { Duration::MAX } else { CALL }).await;
                 Ok(())
             });
-            consumer.grace(CALL * 10).route(Route::new("other", other).when(is_odd)).raw(async move |_| {
-                tokio::time::sleep(CALL).await;
-                tally.count_any();
-                Ok(())
-            })
+            let other =
+                Route::new("other", other).when(is_odd).downstream(Downstream::new("other").concurrency(concurrency));
+            consumer.grace(CALL * 10).route(other).downstream(downstream.concurrency(concurrency)).raw(
+                async move |_| {
+                    tokio::time::sleep(CALL).await;
+                    tally.count_any();
+                    Ok(())
+                },
+            )
         }
     }
 }
