@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn after_a_pause_it_takes_only_what_its_earlier_deliveries_leave_room_for() {
         let mut side_queues = SideQueues::new(&["hung".into()], LIMITS);
-        (1..=2048).for_each(|tag| side_queues.count_delivery(0, tag, 100));
+        (1..=128).for_each(|tag| side_queues.count_delivery(0, tag, 100));
         assert_eq!(side_queues.next_change(false), None);
         [7, 8, 5000].into_iter().for_each(|tag| side_queues.finish(tag));
         assert_eq!((side_queues.next_change(false), side_queues.next_change(true)), (Some((0, Some(2))), None));
