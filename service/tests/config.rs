@@ -88,7 +88,7 @@ fn a_bad_consumer_setting_gets_its_line_key_and_remedy() {
         (r#"dedup = { header = "id", lease = "10ms" }"#, "dedup.lease", "1s"),
         (r#"dedup = { header = "" }"#, "dedup.header", "event-id"),
         (r#"dedup = { header = "id", store = "mysql://:hunter2@db" }"#, "dedup.store", "unknown scheme"),
-        (r#"dedup = { header = "id", store = "redis://:hunter2@db:x" }"#, "dedup.store", "redis://"),
+        (r#"dedup = { header = "id", store = "redis://:hunter2@db:x" }"#, "dedup.store", "bad host or port"),
         (r#"dedup = { header = "id", store = "host=db.local password=hunter2" }"#, "dedup.store", "names no store"),
         (r#"dedup = { header = "id", store = "10.0.0.1:6379" }"#, "dedup.store", "names no store"),
         (r#"dedup = { header = "id", store = "cache.internal" }"#, "dedup.store", "names no store"),

@@ -159,7 +159,7 @@ async fn a_route_falls_back_and_a_held_key_is_released<B: InConfig>() {
     let response = steadfast.ask("POST", "/consumers/billing/held-keys/release", release).await;
     assert!(response.contains(r#""released": 1"#), "{response}");
     let labels = r#"consumer="billing",route="refunds fallback 1",downstream="billing.refunds.fallback-1""#;
-    steadfast.shows("/metrics", &format!("steadfast_route_succeeded_total{{{labels}}} 2\n")).await;
+    steadfast.shows("/metrics", &format!("steadfast_route_degraded_total{{{labels}}} 2\n")).await;
     steadfast.stop().await;
     assert_eq!(charges.calls().payloads, ["charge 422 200"; 2]);
     assert_eq!(spare.calls().payloads, ["bob 200", "ann 200"]);
