@@ -35,9 +35,13 @@ pub(super) struct Handles {
     pub stop: oneshot::Receiver<()>,
 }
 
-/// Runs a consumer until the sender of `stop` is dropped.
-pub(super) async fn run<S: Source>(consumer: Consumer<S>, rest: Rest, mut handles: Handles) -> Result<Stats, Error> {
-    let (profile, order) = consumer.check(&rest)?;
+/// Runs a consumer that has passed its check, until the sender of `stop` is dropped.
+pub(super) async fn run<S: Source>(
+    consumer: Consumer<S>,
+    rest: Rest,
+    (profile, order): (Profile, Order),
+    mut handles: Handles,
+) -> Result<Stats, Error> {
     let Consumer { source, settings } = consumer;
     let (name, grace) = (settings.name.clone(), settings.grace);
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;

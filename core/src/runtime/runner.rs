@@ -27,8 +27,10 @@ impl Runner {
     pub(crate) fn new(consumer: Consumer<impl Source>, rest: Rest) -> Self {
         let ((stop, stopped), monitor, control) = (oneshot::channel(), Monitor::default(), Control::default());
         let handles = Handles { monitor: monitor.clone(), control: control.clone(), stop: stopped };
-        let checked = consumer.check(&rest).map(drop);
-        Self { driver: Box::pin(run::run(consumer, rest, handles)), stop, monitor, control, checked }
+        let behaviour = consumer.check(&rest);
+        let checked = behaviour.clone().map(drop);
+        let driver = Box::pin(async move { run::run(consumer, rest, behaviour?, handles).await });
+        Self { driver, stop, monitor, control, checked }
     }
 
     /// Whether the settings pass the checks that running begins with, and which need no network.
